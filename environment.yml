@@ -1,0 +1,25 @@
+# The CPU environment that `make env` creates in .conda/. For a GPU, see docs/install.md.
+name: iou_d2
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - detectron2=0.6=cpu*
+  - pytorch=2.10
+  - torchvision
+  - py-opencv=*=headless*
+  - pycocotools
+  - matplotlib-base
+  - tensorboard
+  - huggingface_hub
+  - safetensors
+  - tqdm
+  # Building the extension
+  - cxx-compiler
+  - ninja
+  - pip
+  # Checks
+  - pytest
+  - ruff
+  - mypy

@@ -1,0 +1,47 @@
+"""Builds the extension against the installed PyTorch. Metadata is in pyproject.toml."""
+
+from glob import glob
+
+from setuptools import find_namespace_packages, setup
+
+try:
+    import torch
+    from torch.utils.cpp_extension import BuildExtension, CppExtension
+except ModuleNotFoundError:
+    raise SystemExit(
+        "iou_d2 is built against the PyTorch that your Detectron2 uses, which an isolated build "
+        "cannot see.\nIn the environment that has both, run: pip install --no-build-isolation ."
+    ) from None
+
+if torch.__version__ < "2.10":
+    raise SystemExit(f"iou_d2 needs PyTorch 2.10 or later, not {torch.__version__}.")
+
+# With the stable ABIs of PyTorch 2.10 and Python, one build serves later versions of both.
+FLAGS = [
+    "-O3",
+    "-g0",
+    "-fno-trapping-math",
+    "-Wno-psabi",
+    "-DTORCH_TARGET_VERSION=0x020a000000000000",
+]
+CONFIG_FOLDERS = find_namespace_packages("configs", exclude=["*__pycache__"])
+
+setup(
+    packages=[
+        *find_namespace_packages(include=["iou_d2", "iou_d2.*"], exclude=["*__pycache__"]),
+        "iou_d2.configs",
+        *(f"iou_d2.configs.{folder}" for folder in CONFIG_FOLDERS),
+    ],
+    package_dir={"iou_d2": "iou_d2", "iou_d2.configs": "configs"},
+    ext_modules=[
+        CppExtension(
+            "iou_d2._C",
+            sorted(glob("csrc/**/*.cpp", recursive=True)),
+            depends=sorted(glob("csrc/**/*.h", recursive=True)),
+            extra_compile_args={"cxx": FLAGS},
+            py_limited_api=True,
+        )
+    ],
+    cmdclass={"build_ext": BuildExtension},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)
