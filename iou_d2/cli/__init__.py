@@ -1,0 +1,1 @@
+"""The commands. Each imports the library only once its arguments are parsed."""

@@ -1,0 +1,44 @@
+"""What every command shares: messages, and errors without tracebacks."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable
+
+from ..errors import UserError
+
+
+def guarded(command: Callable[[], int | None]) -> int:
+    """Runs a command and returns its exit status."""
+    _set_up_messages()
+    try:
+        return command() or 0
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+
+
+class _OnlyMainProcess(logging.Filter):
+    def filter(self, record: logging.LogRecord) -> bool:
+        comm = sys.modules.get("detectron2.utils.comm")
+        return comm is None or comm.is_main_process()
+
+
+def _set_up_messages() -> None:
+    handler = logging.StreamHandler(sys.stdout)
+    handler.addFilter(_OnlyMainProcess())
+    ours = logging.getLogger("iou_d2")
+    ours.handlers = [handler]
+    ours.setLevel(logging.INFO)
+    logging.raiseExceptions = False  # a full disk is reported once, by the write that matters
+    # These log the traceback of every exception that passes through them.
+    for name in ("detectron2.engine.train_loop", "detectron2.config.instantiate"):
+        logging.getLogger(name).disabled = True
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    # Notices that PyTorch addresses to Detectron2's maintainers.
+    warnings.filterwarnings("ignore", "torch.meshgrid")
+    warnings.filterwarnings("ignore", "pkg_resources is deprecated")

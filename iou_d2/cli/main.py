@@ -1,0 +1,33 @@
+"""`iou-d2 COMMAND ...`"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from functools import partial
+
+from . import train
+from .console import guarded
+
+COMMANDS = {"train": train}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    summaries = "\n".join(f"  {name:<9}{module.__doc__}" for name, module in COMMANDS.items())
+    chooser = argparse.ArgumentParser(
+        "iou-d2",
+        usage="iou-d2 COMMAND [--help] ...",
+        description=f"Tight boxes for Detectron2.\n\n{summaries}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    chooser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
+    name = chooser.parse_args(arguments[:1]).command
+    return run_command(name, arguments[1:], f"iou-d2 {name}")
+
+
+def run_command(name: str, arguments: Sequence[str], program: str) -> int:
+    command = COMMANDS[name]
+    parser = argparse.ArgumentParser(program, description=command.__doc__)
+    command.add_arguments(parser)
+    # Flags may come after overrides, which argparse's subcommands do not allow.
+    return guarded(partial(command.run, parser.parse_intermixed_args(arguments)))

@@ -1,0 +1,114 @@
+"""`key=value` overrides that refuse unknown keys, and take paths as they are typed."""
+
+import ast
+import inspect
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, ListConfig, OmegaConf
+
+from ..errors import UserError, nearest
+from .nodes import as_literal, leaves, target_of
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+_PATHS = ("_json", "_root", "_dir", "_checkpoint")
+
+
+def apply_overrides(cfg: DictConfig, overrides: Iterable[str]) -> None:
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise UserError(
+                f"{override!r} is not key=value. If it is part of a path with a space, put that "
+                "whole override in quotes for the shell."
+            )
+        node, name = _locate(cfg, key.replace("[", ".").replace("]", ""))
+        current = node[name] if isinstance(name, int) else node.get(name)
+        node[name] = _parse(key, text, current)
+
+
+def _locate(cfg: DictConfig, key: str) -> tuple[Any, Any]:
+    """The container that holds `key`, and the last part of the key."""
+    node: Any = cfg
+    parts = key.split(".")
+    for depth, part in enumerate(parts):
+        names = _names(node)
+        if part not in names:
+            here = [".".join([*parts[:depth], name, *parts[depth + 1 :]]) for name in names]
+            everywhere = (name for name, _ in leaves(OmegaConf.to_container(cfg)))
+            if node is None:
+                hint = f" {'.'.join(parts[:depth])} is not set: add its method with --methods."
+            else:
+                hint = nearest(key, [*everywhere, *(here if part == parts[-1] else [])])
+            raise UserError(f"the config has no key {key}.{hint}")
+        name = int(part) if isinstance(node, ListConfig) else part
+        if depth + 1 < len(parts):
+            node = node[name] if isinstance(name, int) else node.get(name)
+    return node, name
+
+
+def _names(node: Any) -> list[str]:
+    """The keys that a node has, and the further arguments that its lazy call accepts."""
+    if isinstance(node, ListConfig):
+        return [str(index) for index in range(len(node))]
+    if not isinstance(node, DictConfig):
+        return []
+    names, target = [str(key) for key in node], target_of(node)
+    calls = (
+        [vars(x).get("__init__") for x in target.__mro__] if isinstance(target, type) else [target]
+    )
+    for call in filter(inspect.isroutine, calls):
+        parameters = inspect.signature(call).parameters.values()
+        names += [x.name for x in parameters if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)]
+        if all(x.kind != x.VAR_KEYWORD for x in parameters):
+            break
+    return names
+
+
+def _parse(key: str, text: str, current: Any) -> Any:
+    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+    if quoted or key.endswith(_PATHS):
+        return as_literal(text[1:-1] if quoted else text)
+    value = _literal(text)
+    if isinstance(value, str) and value.startswith("${"):
+        return value
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if isinstance(current, bool):
+        if key.startswith("train.amp.") and value == "auto":
+            return value
+        wanted, fits = "True or False", value in (True, False)
+    elif isinstance(current, int | float):
+        # Counts cannot be fractions. Elsewhere, whole defaults may stand for real numbers.
+        counts = (
+            isinstance(current, int)
+            and key.startswith(("train.", "dataloader."))
+            and "clip" not in key
+        )
+        wanted = "a whole number" if counts else "a number"
+        fits = isinstance(value, int) if counts and is_number else is_number
+        fits |= not counts and (value is None or isinstance(value, list))
+    elif isinstance(current, ListConfig):
+        if is_number or (isinstance(value, str) and key.endswith(".names")):
+            value = [value]
+        wanted, fits = "a list such as [1,2]", isinstance(value, list)
+    elif isinstance(current, DictConfig):
+        wanted, fits = "None, or its keys set one by one", value is None
+    else:
+        return value
+    if not fits:
+        raise UserError(f"{key} takes {wanted}, not {text!r}")
+    return value
+
+
+def _literal(text: str) -> Any:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    with suppress(ValueError, SyntaxError):
+        value = ast.literal_eval(text)
+        return list(value) if isinstance(value, tuple) else value
+    if text.startswith("["):  # bare words, as in [p2,p3]
+        with suppress(yaml.YAMLError):
+            return yaml.safe_load(text)
+    return text

@@ -1,0 +1,70 @@
+"""Faster equivalents of stock layers. Each keeps its parameters, their names and its results."""
+
+from typing import Any
+
+import torch
+from detectron2.layers import Conv2d, FrozenBatchNorm2d
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+_HAS_ONEDNN = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+class FoldedConv2d(Conv2d):
+    """Applies a frozen norm to the weights, where they are fewer than the outputs."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        outputs_per_channel = x.numel() // (self.in_channels * self.stride[0] * self.stride[1])
+        if outputs_per_channel < self.weight[0].numel():
+            return super().forward(x)
+        scale = self.norm.weight * (self.norm.running_var + self.norm.eps).rsqrt()
+        bias = self.norm.bias - self.norm.running_mean * scale
+        x = self._conv_forward(x, self.weight * scale[:, None, None, None], bias)
+        return x if self.activation is None else self.activation(x)
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+class _OneDnnProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _onednn_linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        wants_x, wants_weight, wants_bias = ctx.needs_input_grad
+        return (
+            _onednn_linear(grad, weight.T) if wants_x else None,
+            _onednn_linear(grad.T, x.contiguous().T) if wants_weight else None,
+            grad.sum(0) if wants_bias else None,
+        )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` on [R, C], through oneDNN for float32: on AMD processors MKL has half its speed."""
+    plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if _HAS_ONEDNN and plain and x.dim() == 2 and len(x) >= 8 and not torch.compiler.is_compiling():
+        return _OneDnnProduct.apply(x, weight, bias)
+    return F.linear(x, weight, bias)
+
+
+class OneDnnLinear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+def speed_up(model: nn.Module) -> None:
+    """Swaps the fast layers in and makes the weights channels-last, which activations follow."""
+    for module in model.modules():
+        if type(module) is Conv2d:
+            if isinstance(module.norm, FrozenBatchNorm2d) and module.bias is None:
+                module.__class__ = FoldedConv2d
+            if type(module.activation) is nn.ReLU:
+                module.activation.inplace = True
+        elif type(module) is nn.Linear and module.weight.numel() >= 2**18:
+            module.__class__ = OneDnnLinear
+    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -1,0 +1,149 @@
+"""Which of an image's boxes a box head trains on: Libra R-CNN's samplers, OHEM and ISR-N.
+
+Strata share a quota among groups and a priority orders the boxes in each, so any two combine.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .ranking import ScoreRankWeights, rank_in_group
+from .samples import Matches, Samples
+
+# Lists the candidates by falling priority. Each call breaks ties afresh, at random.
+Order = Callable[[], Tensor]
+
+
+def _order(count: int, priority: Tensor | None, device: torch.device) -> Tensor:
+    shuffled = torch.randperm(count, device=device)
+    if priority is None:
+        return shuffled
+    return shuffled[priority[shuffled].argsort(descending=True, stable=True)]
+
+
+def _fair_shares_first(groups: Tensor, share: int | Tensor, order: Order) -> Tensor:
+    """All candidates: first up to `share` from each group, then the others."""
+    first = order()
+    beyond = rank_in_group(groups[first]) >= share
+    beyond = torch.empty_like(beyond).scatter_(0, first, beyond)
+    # In the first order, what is left of small groups would come last.
+    second = order()
+    return second[beyond[second].argsort(stable=True)]
+
+
+@dataclass
+class PerInstance:
+    """Instance-balanced positives: up to round(quota / objects) + 1 from each object first."""
+
+    def __call__(self, gt_ids: Tensor, quota: int, order: Order) -> Tensor:
+        objects = gt_ids.sort().values.diff().count_nonzero() + 1
+        return _fair_shares_first(gt_ids, (quota / objects).round() + 1, order)[:quota]
+
+
+@dataclass(kw_only=True)
+class IoUBins:
+    """IoU-balanced negatives: an equal share from each of `num_bins` equal ranges of IoU.
+
+    The bins end where negatives end, as in the paper. With `floor_iou` they start there, and
+    `floor_fraction` of the quota goes to the boxes below it (or at it, if it is 0).
+    """
+
+    num_bins: int = 3
+    floor_iou: float | None = None
+    floor_fraction: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.num_bins < 1 or not 0 <= self.floor_fraction <= 1 or (self.floor_iou or 0) < 0:
+            raise ValueError(
+                f"num_bins must be positive, floor_fraction in [0, 1] and floor_iou None or at "
+                f"least 0: {self}"
+            )
+
+    def __call__(self, ious: Tensor, quota: int, order: Order, *, max_iou: float) -> Tensor:
+        low, owed = self.floor_iou or 0, int(quota * (1 - self.floor_fraction))
+        bins = ((ious - low) * (self.num_bins / max(max_iou - low, 1e-6))).long()
+        bins.clamp_(0, self.num_bins - 1)
+        if self.floor_iou is None:
+            return _fair_shares_first(bins, owed // self.num_bins, order)[:quota]
+        on_floor = (ious < low) | (ious == 0)
+        ranked = _fair_shares_first(bins.masked_fill(on_floor, -1), owed // self.num_bins, order)
+        binned = ~on_floor[ranked]
+        # First what the bins owe, then the floor, then the rest of the bins.
+        tier = torch.where(binned, 2 * (binned.cumsum(0) > owed), 1)
+        return ranked[tier.argsort(stable=True)[:quota]]
+
+
+@dataclass
+class HighestLoss:
+    """OHEM as MMDetection has it: by classification loss, within the usual quotas, without NMS."""
+
+    def __call__(self, samples: Samples) -> Tensor:
+        return samples.cls_loss
+
+
+@dataclass(kw_only=True)
+class Sampler:
+    """Draws at random, but for the slots that are filled.
+
+    `neg_weights` weighs the chosen negatives, and also chooses them unless `priority` does.
+    """
+
+    pos_strata: PerInstance | None = None
+    neg_strata: IoUBins | None = None
+    priority: HighestLoss | None = None
+    neg_weights: ScoreRankWeights | None = None
+
+    @property
+    def needs_predictions(self) -> bool:
+        return self.priority is not None or self.neg_weights is not None
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        matches: Matches,
+        samples: Samples | None,
+        *,
+        num_classes: int,
+        count: int,
+        positive_fraction: float,
+        positive_iou: float,
+    ) -> tuple[Tensor, Tensor]:
+        """Up to `count` rows of one image, positives first, and their classification weights.
+
+        `samples` holds the head's predictions for `matches`, if :attr:`needs_predictions`.
+        """
+        classes = matches.gt_classes
+        positives = ((classes >= 0) & (classes < num_classes)).nonzero()[:, 0]
+        negatives = (classes == num_classes).nonzero()[:, 0]
+        priority = self.priority(samples) if self.priority and samples else None
+        quota = int(count * positive_fraction)
+        positives = _choose(positives, quota, priority, self.pos_strata, matches.gt_ids)
+
+        quota = min(count - len(positives), len(negatives))
+        strata = partial(self.neg_strata, max_iou=positive_iou) if self.neg_strata else None
+        weights = matches.gt_ious.new_ones(len(positives) + quota)
+        if self.neg_weights and samples and quota:
+            importance = self.neg_weights.importance(samples, negatives, quota)
+            priority = importance if priority is None else priority
+            negatives = _choose(negatives, quota, priority, strata, matches.gt_ious)
+            losses = samples.cls_loss[negatives]
+            weights[len(positives) :] = self.neg_weights(importance[negatives], losses)
+        else:
+            negatives = _choose(negatives, quota, priority, strata, matches.gt_ious)
+        return torch.cat([positives, negatives]), weights
+
+
+def _choose(
+    rows: Tensor,
+    quota: int,
+    priority: Tensor | None,
+    strata: Callable[[Tensor, int, Order], Tensor] | None,
+    stratified_by: Tensor,
+) -> Tensor:
+    order = partial(_order, len(rows), None if priority is None else priority[rows], rows.device)
+    if strata is None or len(rows) <= quota:
+        return rows[order()[:quota]]
+    return rows[strata(stratified_by[rows], quota, order)]
