@@ -10,13 +10,16 @@ class Method(NamedTuple):
     summary: str
     includes: tuple[str, ...] = ()
     two_stage_only: bool = False
+    test_only: bool = False  # changes no weight
 
 
 # Methods are applied in this order, structure first, whatever order they are typed in.
 METHODS = {
     "cascade": Method("three box stages at rising IoU; cascade:N has N", two_stage_only=True),
     "integral": Method("three classifiers at rising IoU on the same boxes", two_stage_only=True),
-    "iterative": Method("runs the last box stage three times at test", two_stage_only=True),
+    "iterative": Method(
+        "runs the last box stage three times at test", two_stage_only=True, test_only=True
+    ),
     "prroi_pool": Method("PrRoIPool in the box head", two_stage_only=True),
     "bfp": Method("Balanced Feature Pyramid, refined by attention"),
     "ohem": Method("trains on the boxes with the highest loss", two_stage_only=True),
@@ -26,9 +29,11 @@ METHODS = {
     "isr_n": Method("chooses and weighs negatives by their score rank", two_stage_only=True),
     "carl": Method("classification-aware regression loss"),
     "iou_head": Method("predicts each detection's IoU"),
-    "iou_nms": Method("IoU-guided NMS", ("iou_head",)),
-    "refine": Method("refines boxes by gradient ascent on the predicted IoU", ("iou_head",)),
-    "soft_nms": Method("Soft-NMS with linear decay"),
+    "iou_nms": Method("IoU-guided NMS", ("iou_head",), test_only=True),
+    "refine": Method(
+        "refines boxes by gradient ascent on the predicted IoU", ("iou_head",), test_only=True
+    ),
+    "soft_nms": Method("Soft-NMS with linear decay", test_only=True),
     "freeze": Method("trains only the IoU head, on the detector in train.init_checkpoint"),
 }
 # A bundle leaves out the members that do not apply to the detector.
@@ -37,6 +42,8 @@ BUNDLES = {
     "libra": Method("Libra R-CNN", ("iou_balanced", "bfp", "balanced_l1")),
     "pisa": Method("PISA", ("isr_p", "isr_n", "carl")),
 }
+# The methods that add to a trained detector without being part of it.
+ATTACHED = ("iou_head", "edge_head", "freeze")
 MAX_STAGES = 8
 
 

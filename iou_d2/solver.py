@@ -1,10 +1,10 @@
-"""Optimiser groups and the learning-rate schedule that the configs name."""
+"""The optimiser, its groups and the schedule that the configs name."""
 
 from typing import Any
 
 from detectron2.solver import get_default_optimizer_params
 from fvcore.common.param_scheduler import ParamScheduler
-from torch import nn
+from torch import Tensor, nn, optim
 
 
 def parameter_groups(
@@ -18,6 +18,19 @@ def parameter_groups(
             if members := [x for x in group["params"] if (x in pretrained) == in_backbone]:
                 groups.append(group | {"params": members, "lr": group["lr"] * factor})
     return groups
+
+
+class AdamW(optim.AdamW):
+    """Hands convolution weights to the fused step in their channels-last order.
+
+    Otherwise PyTorch's CPU kernel copies each gradient first, which takes longer than the step.
+    """
+
+    def _init_group(self, group: dict[str, Any], *tensor_lists: list[Tensor]) -> bool:  # type: ignore[override]
+        has_complex = super()._init_group(group, *tensor_lists)
+        for tensors in tensor_lists:
+            tensors[:] = [x.permute(0, 2, 3, 1) if x.dim() == 4 else x for x in tensors]
+        return has_complex
 
 
 class Warmup(ParamScheduler):

@@ -2,6 +2,7 @@ import torch
 from detectron2.config import LazyCall as L
 from fvcore.common.param_scheduler import CosineParamScheduler, MultiStepParamScheduler
 
+from iou_d2 import solver
 from iou_d2.solver import Warmup, parameter_groups
 
 SGD = L(torch.optim.SGD)(
@@ -11,7 +12,7 @@ SGD = L(torch.optim.SGD)(
     weight_decay=1e-4,
 )
 
-AdamW = L(torch.optim.AdamW)(
+AdamW = L(solver.AdamW)(
     params=L(parameter_groups)(lr="${..lr}", backbone_lr_factor=0.2, weight_decay_norm=0.0),
     lr=1e-3,
     weight_decay=0.05,

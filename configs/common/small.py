@@ -16,7 +16,7 @@ def shrink(model, dataloader, train):
     dataloader.train.update(total_batch_size=4, num_workers=0)
     dataloader.train.dataset.names = dataloader.test.dataset.names = ""
 
-    train.update(init_checkpoint="hf://timm/resnet18.tv_in1k", max_iter=1000, eval_period=0)
+    train.update(init_checkpoint="hf://timm/resnet18.tv_in1k", max_iter=1500, eval_period=0)
     train.amp.enabled = "auto"
     train.checkpointer.update(period=500, max_to_keep=1)
 

@@ -46,6 +46,13 @@ def leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
         yield from leaves(value, f"{prefix}{key}.")
 
 
+def differences(before: dict, after: dict) -> list[str]:
+    """A line for each key whose value differs."""
+    old, new = dict(leaves(before)), dict(leaves(after))
+    keys = sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))
+    return [f"{key}: {old.get(key)} -> {new.get(key)}" for key in keys]
+
+
 def build(cfg: DictConfig, key: str, **arguments: Any) -> Any:
     """Instantiates `cfg[key]`, passing built-in containers, and further `arguments` by dotted key."""
     try:

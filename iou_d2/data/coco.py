@@ -49,6 +49,25 @@ def parse_box(value: Any) -> list[float]:
     return box
 
 
+def is_crowd(annotation: dict) -> int:
+    flag = _FLAGS.get(str(annotation.get("iscrowd", 0)).lower().removesuffix(".0"))
+    if flag is None:
+        raise UserError(f"iscrowd is {annotation['iscrowd']!r}, not 0 or 1")
+    return flag
+
+
+def check_size(path: Path, image: dict) -> tuple[int, int]:
+    """The file's (height, width), which any size that its record states must equal."""
+    height, width = image_size(path)
+    stated = float(image.get("width") or width), float(image.get("height") or height)
+    if stated != (width, height):
+        turned = " when turned upright by its EXIF tag" if stated == (height, width) else ""
+        raise UserError(
+            f"the size is {stated[0]:g}x{stated[1]:g}, but {path} is {width}x{height}{turned}"
+        )
+    return height, width
+
+
 class Faults:
     """Collects what is wrong with a file's records, to be reported together."""
 
@@ -137,13 +156,7 @@ class _Reader:
 
     def image(self, entry: dict) -> dict:
         key, path = self._claim("image", entry), image_path(self.image_root, entry["file_name"])
-        height, width = image_size(path)
-        stated = float(entry.get("width") or width), float(entry.get("height") or height)
-        if stated != (width, height):
-            turned = " when turned upright by its EXIF tag" if stated == (height, width) else ""
-            raise UserError(
-                f"the size is {stated[0]:g}x{stated[1]:g}, but {path} is {width}x{height}{turned}"
-            )
+        height, width = check_size(path, entry)
         record = {"file_name": str(path), "height": height, "width": width, "annotations": []}
         self.records[key] = record | {"image_id": entry["id"], "name": entry["file_name"]}
         return self.records[key]
@@ -162,15 +175,12 @@ class _Reader:
             return box  # reported already, or to be counted
         if x >= record["width"] or y >= record["height"] or x + width <= 0 or y + height <= 0:
             raise UserError(f"bbox {entry['bbox']} lies outside its image")
-        crowd = _FLAGS.get(str(entry.get("iscrowd", 0)).lower().removesuffix(".0"))
-        if crowd is None:
-            raise UserError(f"iscrowd is {entry['iscrowd']!r}, not 0 or 1")
         area = float(entry.get("area") or 0)
         annotation = {
             "bbox": box,
             "bbox_mode": BoxMode.XYWH_ABS,
             "category_id": self.positions[category],
-            "iscrowd": crowd,
+            "iscrowd": is_crowd(entry),
             "area": area if 0 < area < math.inf else width * height,
         }
         if segmentation := _segmentation(entry.get("segmentation")):

@@ -1,5 +1,6 @@
 """From a data set's record to a model's input."""
 
+import cv2
 import numpy as np
 import torch
 from detectron2.data import DatasetMapper
@@ -27,7 +28,9 @@ class ImageMapper(DatasetMapper):
         """A model's input for an [H, W, 3] BGR image, and the transforms that made it."""
         if self.image_format not in ("BGR", "RGB"):
             raise UserError(f"the input format must be BGR or RGB, not {self.image_format!r}")
-        augmented = T.AugInput(bgr if self.image_format == "BGR" else bgr[:, :, ::-1])
+        augmented = T.AugInput(
+            bgr if self.image_format == "BGR" else cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB)
+        )
         transforms = self.augmentations(augmented)
         image = torch.from_numpy(np.array(augmented.image.transpose(2, 0, 1), order="C"))
         return {"image": image, "height": bgr.shape[0], "width": bgr.shape[1]}, transforms

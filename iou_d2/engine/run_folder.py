@@ -70,11 +70,6 @@ class RunFolder:
                     kept.append(line + "\n")
         write_text(self.metrics, "".join(kept))
 
-    def final_metrics(self) -> dict[str, float]:
-        """The last evaluation, or nothing."""
-        lines = self.metrics.read_text().splitlines() if self.metrics.exists() else []
-        return next((json.loads(line) for line in reversed(lines) if '"bbox/AP"' in line), {})
-
     @contextmanager
     def logging(self) -> Iterator[None]:
         """Copies the main process's messages to log.txt."""

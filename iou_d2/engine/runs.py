@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 
 from ..config import build, load_config, save_config
 from ..config.loading import as_saved
-from ..config.nodes import as_literal, leaves
+from ..config.nodes import as_literal, differences
 from ..data.dataset import Category, Dataset, class_names
 from ..data.sources import load_split
 from ..errors import UserError, listing
@@ -29,9 +29,8 @@ from .weights import Need, build_model, check_can_start_from_nothing, load_weigh
 logger = logging.getLogger(__name__)
 
 
-def run_evaluation(cfg: DictConfig) -> dict[str, float]:
-    """Evaluates `train.init_checkpoint`. The metrics are returned in the main process."""
-    _pin_paths(cfg)
+def load_for_evaluation(cfg: DictConfig) -> tuple[Detector, Dataset]:
+    """The model in `train.init_checkpoint`, and the validation data in its classes."""
     if not cfg.train.init_checkpoint:
         raise UserError("evaluation needs train.init_checkpoint")
     weights, val = read_weights(cfg.train.init_checkpoint), load_split(cfg, "val")
@@ -40,10 +39,15 @@ def run_evaluation(cfg: DictConfig) -> dict[str, float]:
     # Detectron2's checkpoints do not name their classes, which are those of the training data.
     train = load_split(cfg, "train") if cfg.data.train_json and not weights.classes else None
     classes = weights.classes or (train or val).categories
-    val = val.with_classes(classes)
     model = build_model(cfg, classes)
     load_weights(model, cfg, weights, classes, "all")
+    return model, val.with_classes(classes)
 
+
+def run_evaluation(cfg: DictConfig) -> dict[str, float]:
+    """Evaluates `train.init_checkpoint`. The metrics are returned in the main process."""
+    pin_paths(cfg)
+    model, val = load_for_evaluation(cfg)
     folder = RunFolder(cfg.train.output_dir).for_evaluation()
     comm.synchronize()  # every process has chosen the folder before one creates it
     with folder.logging():
@@ -57,7 +61,7 @@ def run_evaluation(cfg: DictConfig) -> dict[str, float]:
 
 def run_training(cfg: DictConfig, resume: bool = False) -> dict[str, float]:
     """Trains, then evaluates. The metrics are returned in the main process."""
-    _pin_paths(cfg)
+    pin_paths(cfg)
     _check_counts(cfg)
     folder = RunFolder(cfg.train.output_dir)
     resumed = _resume_point(cfg, folder, resume)
@@ -141,7 +145,7 @@ def _train(
     return milestones.metrics
 
 
-def _pin_paths(cfg: DictConfig) -> None:
+def pin_paths(cfg: DictConfig) -> None:
     """Absolute paths let the saved config be used from any folder."""
     keys = [(cfg.data, key) for key in cfg.data] + [
         (cfg.train, "init_checkpoint"),
@@ -191,11 +195,8 @@ def _classes(train: Dataset, weights: Weights | None, need: Need) -> list[Catego
 def _report_changes(cfg: DictConfig, folder: RunFolder) -> None:
     if not folder.config.exists():
         return
-    before, now = (dict(leaves(as_saved(x))) for x in (load_config(folder.config), cfg))
-    keys = sorted((before.keys() | now.keys()) - {"train.output_dir"})
-    if changes := [
-        f"{x}: {before.get(x)} -> {now.get(x)}" for x in keys if before.get(x) != now.get(x)
-    ]:
+    before = load_config(folder.config, overrides=[f"train.output_dir={cfg.train.output_dir}"])
+    if changes := differences(as_saved(before), as_saved(cfg)):
         logger.warning(
             f"Resuming with changed settings, which apply from now on:{listing(changes)}"
         )

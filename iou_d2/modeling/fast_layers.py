@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 from detectron2.layers import Conv2d, FrozenBatchNorm2d
+from detectron2.modeling.backbone import BasicStem
+from detectron2.modeling.roi_heads import BaseKeypointRCNNHead
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -21,6 +23,23 @@ class FoldedConv2d(Conv2d):
         bias = self.norm.bias - self.norm.running_mean * scale
         x = self._conv_forward(x, self.weight * scale[:, None, None, None], bias)
         return x if self.activation is None else self.activation(x)
+
+
+class SlicingStem(BasicStem):
+    """When frozen, pools by strided maxima: `max_pool2d` also works out indices for a gradient."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        needs_grad = torch.is_grad_enabled() and (
+            x.requires_grad or self.conv1.weight.requires_grad
+        )
+        if needs_grad or not x.is_cpu or x.shape[2] % 4 or x.shape[3] % 4:
+            return super().forward(x)
+        x = self.conv1(x)
+        for _ in range(2):  # rows, then columns
+            pooled = torch.maximum(x[:, :, 0::2], x[:, :, 1::2])
+            pooled[:, :, 1:].clamp_(min=x[:, :, 1:-1:2])
+            x = pooled.transpose(2, 3)
+        return x.relu_()
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -65,6 +84,11 @@ def speed_up(model: nn.Module) -> None:
                 module.__class__ = FoldedConv2d
             if type(module.activation) is nn.ReLU:
                 module.activation.inplace = True
+        elif type(module) is BasicStem:
+            module.__class__ = SlicingStem
         elif type(module) is nn.Linear and module.weight.numel() >= 2**18:
             module.__class__ = OneDnnLinear
     model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    for module in model.modules():
+        if isinstance(module, BaseKeypointRCNNHead):  # its loss takes a view that needs NCHW
+            module.to(memory_format=torch.contiguous_format)

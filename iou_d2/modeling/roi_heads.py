@@ -183,6 +183,8 @@ class StagedROIHeads(StandardROIHeads):
                 if self.sampler.needs_predictions or has_next:
                     with torch.no_grad():
                         of_all = self.predict(stage, features, boxes)
+                    # Autocast would reuse those casts of the weights, which have no gradient.
+                    torch.clear_autocast_cache()
                 matches, weights = self.sample(stage, matches, of_all)
             elif k == 0:
                 quotas = (self.batch_size_per_image, self.positive_fraction, self.num_classes)

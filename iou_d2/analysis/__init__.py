@@ -1,0 +1,1 @@
+"""Measurements of trained models: the report, the comparison of methods and the demo."""

@@ -1,0 +1,91 @@
+"""Tiny models and batches."""
+
+import functools
+from copy import deepcopy
+
+import torch
+from detectron2.modeling.backbone.resnet import BasicBlock
+from detectron2.structures import Boxes, Instances, Keypoints, PolygonMasks
+from detectron2.utils.events import EventStorage
+
+from iou_d2.config import apply_methods, build, load_config
+from iou_d2.config.nodes import slots_of
+
+SIZES = [(96, 128), (80, 100)]
+CLASSES = 3
+
+
+def make_batch(objects=(4, 2), classes=CLASSES):
+    batch = []
+    for count, (height, width) in zip(objects, SIZES, strict=True):
+        corner = torch.rand(count, 2) * torch.tensor([width, height]) * 0.5
+        boxes = torch.cat([corner, corner + 14 + 25 * torch.rand(count, 2)], 1)
+        target = Instances((height, width), gt_boxes=Boxes(boxes))
+        target.gt_classes = torch.randint(classes, (count,))
+        if count:  # as in Detectron2, an image without objects lacks these fields
+            target.gt_masks = PolygonMasks([[box[[0, 1, 2, 1, 2, 3]].numpy()] for box in boxes])
+            points = corner[:, None] + 14 * torch.rand(count, 17, 2)
+            target.gt_keypoints = Keypoints(torch.cat([points, torch.full((count, 17, 1), 2)], 2))
+        image = torch.randint(256, (3, height, width), dtype=torch.uint8)
+        batch.append(
+            {"image": image, "instances": target, "height": 2 * height, "width": 2 * width}
+        )
+    return batch
+
+
+@functools.cache
+def _tiny_config(kind):
+    cfg = load_config(f"small/{kind}_R_18_FPN.py")
+    slots_of(cfg.model).num_classes = CLASSES
+    cfg.model.backbone.out_channels = 16
+    cfg.model.backbone.bottom_up.stem.out_channels = 8
+    cfg.model.backbone.bottom_up.freeze_at = 0
+    cfg.model.backbone.bottom_up.stages = {"_target_": "models.tiny_stages", "norm": "BN"}
+    if kind == "retinanet":
+        cfg.model.backbone.top_block.in_channels = 40
+        cfg.model.head.conv_dims = [16]
+        cfg.model.update(
+            test_score_thresh=0.01, test_topk_candidates=20, max_detections_per_image=10
+        )
+        return cfg
+    cfg.model.proposal_generator.post_nms_topk = [60, 20]
+    heads = cfg.model.roi_heads
+    heads.batch_size_per_image = 24
+    heads.box_head.fc_dims = [32]
+    heads.box_predictor.input_shape.channels = 32
+    heads.box_predictor.test_topk_per_image = 10
+    if kind == "mask_rcnn":
+        heads.mask_head.conv_dims = [8]
+    return cfg
+
+
+def tiny_stages(norm):
+    return [[BasicBlock(8 * k, 8 * k + 8, stride=min(k, 2), norm=norm)] for k in (1, 2, 3, 4)]
+
+
+def tiny_config(kind="faster_rcnn", methods=""):
+    cfg = deepcopy(_tiny_config(kind))
+    apply_methods(cfg.model, methods)
+    if branch := slots_of(cfg.model).get("iou_branch"):
+        branch.head.fc_dims = [32]
+        branch.jitter.boxes_per_image = 16
+    return cfg
+
+
+def tiny_model(kind="faster_rcnn", methods=""):
+    return build(tiny_config(kind, methods), "model")
+
+
+def losses_of(model, batch, seed=0):
+    torch.manual_seed(seed)
+    with EventStorage():
+        return model.train()(batch)
+
+
+def detections_of(model, batch):
+    with torch.no_grad():
+        return [output["instances"] for output in model.eval()(batch)]
+
+
+def fields(instances):
+    return {name: getattr(x, "tensor", x) for name, x in instances.get_fields().items()}
