@@ -1,12 +1,13 @@
 """Builds the extension against the installed PyTorch. Metadata is in pyproject.toml."""
 
+import os
 from glob import glob
 
 from setuptools import find_namespace_packages, setup
 
 try:
     import torch
-    from torch.utils.cpp_extension import BuildExtension, CppExtension
+    from torch.utils.cpp_extension import CUDA_HOME, BuildExtension, CppExtension, CUDAExtension
 except ModuleNotFoundError:
     raise SystemExit(
         "iou_d2 is built against the PyTorch that your Detectron2 uses, which an isolated build "
@@ -17,13 +18,18 @@ if torch.__version__ < "2.10":
     raise SystemExit(f"iou_d2 needs PyTorch 2.10 or later, not {torch.__version__}.")
 
 # With the stable ABIs of PyTorch 2.10 and Python, one build serves later versions of both.
-FLAGS = [
-    "-O3",
-    "-g0",
-    "-fno-trapping-math",
-    "-Wno-psabi",
-    "-DTORCH_TARGET_VERSION=0x020a000000000000",
-]
+COMMON = ["-O3", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
+FLAGS = {
+    "cxx": [*COMMON, "-g0", "-fno-trapping-math", "-Wno-psabi"],
+    "nvcc": [*COMMON, "-DUSE_CUDA"],
+}
+WITH_CUDA = os.environ.get("FORCE_CUDA") == "1" or bool(CUDA_HOME and torch.version.cuda)
+if WITH_CUDA and not (CUDA_HOME and torch.version.cuda):
+    raise SystemExit("FORCE_CUDA=1 needs a CUDA build of PyTorch, and a toolkit at CUDA_HOME.")
+if WITH_CUDA and not torch.cuda.is_available():
+    # With no GPU to ask, PyTorch would not know what to compile for.
+    os.environ.setdefault("TORCH_CUDA_ARCH_LIST", "7.5;8.0;9.0+PTX")
+SOURCES = glob("csrc/**/*.cpp", recursive=True) + glob("csrc/cuda/*.cu") * WITH_CUDA
 CONFIG_FOLDERS = find_namespace_packages("configs", exclude=["*__pycache__"])
 
 setup(
@@ -34,11 +40,11 @@ setup(
     ],
     package_dir={"iou_d2": "iou_d2", "iou_d2.configs": "configs"},
     ext_modules=[
-        CppExtension(
+        (CUDAExtension if WITH_CUDA else CppExtension)(
             "iou_d2._C",
-            sorted(glob("csrc/**/*.cpp", recursive=True)),
-            depends=sorted(glob("csrc/**/*.h", recursive=True)),
-            extra_compile_args={"cxx": FLAGS},
+            sorted(SOURCES),
+            depends=sorted(glob("csrc/**/*.*h", recursive=True)),
+            extra_compile_args=FLAGS,
             py_limited_api=True,
         )
     ],

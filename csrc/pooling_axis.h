@@ -14,8 +14,14 @@ constexpr int kExact = -1;
 // The cells [begin, end) of a feature map's axis.
 struct Span {
   int begin = 0, end = 0;
+  C10_HOST_DEVICE bool meets(Span other) const { return begin < other.end && other.begin < end; }
   C10_HOST_DEVICE int size() const { return end - begin; }
 };
+
+C10_HOST_DEVICE inline Span join(Span a, Span b) {
+  if (a.size() <= 0 || b.size() <= 0) return a.size() > 0 ? a : b;
+  return {a.begin < b.begin ? a.begin : b.begin, a.end > b.end ? a.end : b.end};
+}
 
 // Derivatives of a weight by the box's low and high edge, in image coordinates.
 template <class Real>
@@ -24,8 +30,9 @@ struct Slopes {
 };
 
 // One side of a box, cut into bins over `cells` cells. Cell i sits at coordinate i.
-template <class Real>
 class Axis {
+  using Real = double;  // slopes divide a difference by the width of a bin, however thin
+
  public:
   template <class Coord>
   C10_HOST_DEVICE Axis(Coord low, Coord high, double scale, int bins, int cells,

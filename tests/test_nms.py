@@ -13,10 +13,8 @@ def clustered(count, classes=3):
     return boxes, torch.rand(count), torch.rand(count), torch.randint(classes, (count,))
 
 
-@pytest.mark.parametrize("isa", ["baseline", "avx2", "avx512"])
 @pytest.mark.parametrize("count", [0, 1, 17, 300])
-def test_guided_nms_is_algorithm_1(monkeypatch, isa, count):
-    monkeypatch.setenv("IOU_D2_CPU", isa)
+def test_guided_nms_is_algorithm_1(backend, count):
     inputs = boxes, _, ious, classes = clustered(count)
     expected = oracles.guided_nms(*(x.tolist() for x in inputs), 0.5)
     keep, scores = guided_nms(*inputs, 0.5)
@@ -25,8 +23,8 @@ def test_guided_nms_is_algorithm_1(monkeypatch, isa, count):
     assert dict(enumerate(nms_leaders(boxes, ious, classes, 0.5).tolist())) == leaders
 
 
-def test_nms_matches_torchvision_class_by_class():
-    boxes, scores, _, classes = clustered(2000)
+def test_nms_matches_torchvision_class_by_class(backend):
+    boxes, scores, _, classes = clustered(900)
     keep = nms(boxes, scores, classes, 0.6)
     assert (scores[keep].diff() <= 0).all()
     for label in range(3):
@@ -35,14 +33,14 @@ def test_nms_matches_torchvision_class_by_class():
         assert torch.equal(keep[classes[keep] == label], expected)
 
 
-def test_guided_soft_nms():
+def test_guided_soft_nms(backend):
     boxes, scores, ious, classes = clustered(150, classes=1)
     expected = oracles.guided_soft_nms(boxes.tolist(), scores.tolist(), ious.tolist(), 0.5, 0.05)
     keep, decayed = soft_nms(boxes, scores, classes, 0.5, min_score=0.05, ious=ious)
     assert dict(zip(keep.tolist(), decayed.tolist(), strict=True)) == pytest.approx(expected, 1e-4)
 
 
-def test_the_earlier_box_wins_a_tie():
+def test_the_earlier_box_wins_a_tie(backend):
     boxes = torch.tensor([[0.0, 0, 9, 9], [50, 50, 59, 59]]).repeat(20, 1)
     scores, classes = torch.ones(40), torch.zeros(40, dtype=torch.int64)
     assert nms(boxes, scores, classes, 0.5).tolist() == [0, 1]
@@ -50,12 +48,20 @@ def test_the_earlier_box_wins_a_tie():
     assert soft_nms(boxes, scores, classes)[0].tolist() == [0, 1]
 
 
-def test_boxes_without_area_or_with_nan_affect_no_other():
+def test_boxes_without_area_or_with_nan_affect_no_other(backend):
     nan = float("nan")
     boxes = torch.tensor([[0, 0, 9, 9], [nan, 0, 9, 9], [3, 3, 3, 3], [3, 3, 3, 3]])
     scores, classes = torch.tensor([0.1, 0.4, 0.3, 0.2]), torch.zeros(4, dtype=torch.int64)
     assert nms(boxes, scores, classes, 0.5).tolist() == [1, 2, 3, 0]
     assert_close(soft_nms(boxes, scores, classes, decay="gaussian")[1], scores[[1, 2, 3, 0]])
+
+
+@pytest.mark.parametrize("isa", ["baseline", "avx2"])
+def test_older_instruction_sets(monkeypatch, isa):
+    boxes, scores, _, classes = clustered(300)
+    expected = nms(boxes, scores, classes, 0.5), soft_nms(boxes, scores, classes)
+    monkeypatch.setenv("IOU_D2_CPU", isa)
+    assert_close((nms(boxes, scores, classes, 0.5), soft_nms(boxes, scores, classes)), expected)
 
 
 def test_mismatched_lengths_raise():

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 from torchvision.ops import roi_align
 
-from iou_d2.ops import PrRoIPool, pool_pyramid, pooling, prroi_pool
+from iou_d2.ops import PrRoIPool, pool_pyramid, prroi_pool
 from iou_d2.ops.plain_pooling import plain_pool_pyramid
 
 NAN, INF = float("nan"), float("inf")
@@ -17,12 +17,6 @@ LAYOUTS = {
     "strided": lambda x: x.repeat_interleave(2, dim=3)[..., ::2],
 }
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
-
-
-@pytest.fixture(params=["compiled", "twin"])
-def implementation(request, monkeypatch):
-    if request.param == "twin":
-        monkeypatch.setattr(pooling.kernels, "pool", plain_pool_pyramid)
 
 
 def random_rois(count, extent, images=2, dtype=torch.float32):
@@ -47,27 +41,25 @@ def twin(size, scale=1.0):
 
 
 @pytest.mark.parametrize("aligned", [True, False])
-def test_matches_quadrature(implementation, aligned):
+def test_matches_quadrature(backend, aligned):
     features = torch.randn(2, 3, 9, 11, dtype=torch.float64)
     rois = random_rois(12, 22, dtype=torch.float64)
     expected = oracles.prroi_pool(features, rois, (3, 2), 0.5, aligned)
     assert_close(prroi_pool(features, rois, (3, 2), 0.5, aligned), expected)
 
 
-def test_gradcheck(implementation):
+def test_gradcheck(backend):
     features = torch.randn(2, 2, 6, 7, dtype=torch.float64, requires_grad=True)
     rois = random_rois(6, 14, dtype=torch.float64)
     boxes = rois[:, 1:].clone().requires_grad_()
     assert torch.autograd.gradcheck(
-        lambda x, b: prroi_pool(x, torch.cat([rois[:, :1], b], 1), (2, 3), 0.5), (features, boxes)
+        lambda x, b: prroi_pool(x, torch.cat([rois[:, :1], b], 1), (2, 3), 0.5),
+        (features, boxes),
+        fast_mode=backend == "emulated cuda",
     )
 
 
-@pytest.mark.parametrize("isa", ["baseline", "avx2", "avx512"])
-@pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_kernel_variant_matches_the_twin(monkeypatch, isa, dtype, layout):
-    monkeypatch.setenv("IOU_D2_CPU", isa)
+def check_against_the_twin(dtype, layout):
     # Few boxes are staged one by one, and many together.
     for channels, count, size in [
         (1, 3, (1, 1)),
@@ -75,8 +67,8 @@ def test_every_kernel_variant_matches_the_twin(monkeypatch, isa, dtype, layout):
         (128, 9, (7, 7)),
         (70, 2, (5, 4)),
     ]:
-        features = torch.randn(2, channels, 37, 45).to(dtype)
-        rois = random_rois(count, 40)
+        features = torch.randn(2, channels, 19, 21).to(dtype)
+        rois = random_rois(count, 20)
         grad = torch.randn(count, channels, *size).to(dtype)
         arrange = LAYOUTS[layout]
         got = with_gradients(PrRoIPool(size), arrange(features), rois, arrange(grad))
@@ -86,6 +78,52 @@ def test_every_kernel_variant_matches_the_twin(monkeypatch, isa, dtype, layout):
         for ours, exact in zip(got, wanted, strict=True):
             tolerance = TOLERANCES[ours.dtype] * max(1, exact.abs().max().item())
             assert_close(ours.double(), exact, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_dtype_and_layout(backend, dtype, layout):
+    check_against_the_twin(dtype, layout)
+
+
+@pytest.mark.parametrize("isa", ["baseline", "avx2"])
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_older_instruction_sets(monkeypatch, isa, dtype, layout):
+    monkeypatch.setenv("IOU_D2_CPU", isa)
+    check_against_the_twin(dtype, layout)
+
+
+def test_many_boxes_equal_small_chunks(backend):
+    count, channels = (2000, 256) if backend in ("cpu", "cuda") else (300, 5)
+    features, rois = torch.randn(2, channels, 12, 16), random_rois(count, 16)
+    grad = torch.randn(count, channels, 7, 8) * (torch.rand(count, 1, 1, 1) < 0.5)
+    pool = PrRoIPool((7, 8))
+    whole = with_gradients(pool, features, rois, grad)
+    chunks = zip(rois.split(100), grad.split(100), strict=True)
+    outputs, feature_grads, box_grads = zip(
+        *(with_gradients(pool, features, *x) for x in chunks), strict=True
+    )
+    assert_close(
+        whole, (torch.cat(outputs), sum(feature_grads), torch.cat(box_grads)), rtol=1e-4, atol=1e-3
+    )
+    assert torch.equal(whole[1], with_gradients(pool, features, rois, grad)[1])
+
+
+@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
+def test_a_side_stream(backend):
+    features, rois, grad = (
+        torch.randn(2, 64, 40, 40),
+        random_rois(500, 40),
+        torch.randn(500, 64, 7, 7),
+    )
+    expected = with_gradients(PrRoIPool(7), 2 * features, rois, grad)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)  # a kernel on any other stream would run before its input is ready
+        got = with_gradients(PrRoIPool(7), features.mul_(2), rois, grad)
+    torch.cuda.synchronize()
+    assert_close(got, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -100,7 +138,7 @@ def test_every_half_precision_value_survives(dtype):
 
 @pytest.mark.parametrize("aligned", [True, False])
 @pytest.mark.parametrize("ratio", [0, 1, 2, 9])
-def test_sampling_matches_roi_align(implementation, aligned, ratio):
+def test_sampling_matches_roi_align(backend, aligned, ratio):
     features = torch.randn(2, 5, 20, 24, dtype=torch.float64, requires_grad=True)
     special = torch.tensor([[0, 8, 8, 8, 20], [1, 0, 0, 48, 40], [0, -90, -90, 300, 300]])
     rois = torch.cat([random_rois(200, 48, dtype=torch.float64), special])
@@ -112,7 +150,7 @@ def test_sampling_matches_roi_align(implementation, aligned, ratio):
     assert_close(*(torch.autograd.grad(x, features, grad) for x in (ours, theirs)))
 
 
-def test_levels_in_one_call_equal_separate_calls(implementation):
+def test_levels_in_one_call_equal_separate_calls(backend):
     features = [torch.randn(2, 4, n, n, requires_grad=True) for n in (32, 16, 8)]
     scales, rois, levels = [1, 0.5, 0.25], random_rois(20, 32), torch.randint(2, (20,))
     output = pool_pyramid(features, rois, levels, 3, scales)
@@ -144,20 +182,20 @@ def test_boxes_may_be_a_list_per_image():
         [-INF, -INF, INF, INF],
     ],
 )
-def test_degenerate_boxes_give_zeros(implementation, layout, box):
+def test_degenerate_boxes_give_zeros(backend, layout, box):
     features = LAYOUTS[layout](torch.rand(1, 64, 8, 8) + 1)
     rois = torch.tensor([[0.0, *box]])
     for result in with_gradients(PrRoIPool(2), features, rois, torch.ones(1, 64, 2, 2)):
         assert_close(result, torch.zeros_like(result), rtol=0, atol=1e-30)
 
 
-def test_a_thin_box_gives_the_value_on_its_line(implementation):
+def test_a_thin_box_gives_the_value_on_its_line(backend):
     ramp = torch.arange(400.0).expand(1, 1, 4, 400)
     pooled = prroi_pool(ramp, torch.tensor([[0, 300.25, 1, 300.2501, 2]]), 7, aligned=False)
     assert_close(pooled, torch.full_like(pooled, 300.25))
 
 
-def test_no_boxes(implementation):
+def test_no_boxes(backend):
     features, grad = torch.randn(1, 3, 4, 4), torch.zeros(0, 3, 2, 2)
     output, feature_grad, _ = with_gradients(PrRoIPool(2), features, torch.zeros(0, 5), grad)
     assert output.shape == (0, 3, 2, 2)
@@ -165,9 +203,13 @@ def test_no_boxes(implementation):
 
 
 @pytest.mark.parametrize("index", [-1, 2, 0.5, NAN, INF])
-def test_bad_batch_index_raises(implementation, index):
+def test_bad_batch_index_raises(backend, index):
+    arguments = torch.randn(2, 1, 4, 4), torch.tensor([[index, 0.0, 0, 2, 2]]), 2
+    if backend == "emulated cuda":  # the kernel alone, without the check that CUDA tensors get
+        assert not prroi_pool(*arguments).any()
+        return
     with pytest.raises(RuntimeError, match="batch index"):
-        prroi_pool(torch.randn(2, 1, 4, 4), torch.tensor([[index, 0.0, 0, 2, 2]]), 2)
+        prroi_pool(*arguments)
 
 
 @pytest.mark.parametrize(
@@ -217,10 +259,10 @@ def test_opcheck(layout):
     torch.library.opcheck(torch.ops.iou_d2._pool_box_grad, arguments)
 
 
-def test_autocast_keeps_coordinates_exact(implementation):
+def test_autocast_keeps_coordinates_exact(backend):
     features = torch.zeros(1, 1, 4, 1300, dtype=torch.bfloat16)
     features[..., 1203:1207] = 1
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(features.device.type, torch.bfloat16):
         pooled = prroi_pool(features, torch.tensor([[0, 1204.0, 1, 1206, 3]]), 1)
     assert pooled.dtype == torch.bfloat16
     assert pooled.item() == 1

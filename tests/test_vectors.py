@@ -204,6 +204,16 @@ def iou_balanced_sampling_case(params, inputs, expected, close):
 
 @pytest.mark.parametrize(("name", "case"), CASES, ids=[f"{n}-{c['name']}" for n, c in CASES])
 def test_case(name, case):
+    run_case(name, case)
+
+
+@pytest.mark.parametrize("name", ["prroi_pool", "soft_nms"])
+def test_operators_on_every_backend(backend, name):
+    for case in FILES[name]["cases"]:
+        run_case(name, case)
+
+
+def run_case(name, case):
     def close(got, wanted, prefix=""):
         tolerance = {key: FILES[name]["tolerance"][prefix + key] for key in ("rtol", "atol")}
         assert_close(got.detach().double(), floats(wanted), **tolerance)

@@ -1,26 +1,14 @@
 // Greedy and soft non-maximum suppression on the CPU, in memory linear in the number of boxes.
-// Of boxes with equal keys, the earlier is picked first.
-#include <torch/csrc/stable/library.h>
-
-#include <cmath>
-#include <limits>
 #include <numeric>
 #include <optional>
 #include <vector>
 
+#include "../nms_rules.h"
 #include "simd.h"
 #include "tasks.h"
 
 namespace iou_d2 {
 namespace {
-
-constexpr float kDropped = -std::numeric_limits<float>::infinity();
-
-Tensor checked_column(const Tensor& column, const Tensor& boxes, ScalarType dtype) {
-  STD_TORCH_CHECK(column.dim() == 1 && column.size(0) == boxes.size(0) && column.scalar_type() == dtype,
-                  "NMS needs one float32 score and one int64 group for each box");
-  return torch::stable::contiguous(column);
-}
 
 // The boxes of one group, one array a coordinate so that loops over them vectorise.
 struct Group {
@@ -42,28 +30,18 @@ struct Group {
     x1[to] = x1[from], y1[to] = y1[from], x2[to] = x2[from], y2[to] = y2[from];
   }
 
-  // overlap[j] = IoU of boxes i and j for j in [begin, end), and 0 where that is undefined.
+  // overlap[j] = IoU of boxes i and j for j in [begin, end).
   ALWAYS_INLINE void measure(int i, int begin, int end) {
-    const float left = x1[i], top = y1[i], right = x2[i], bottom = y2[i];
-    const float area = (right - left) * (bottom - top);
+    const Corners box{x1[i], y1[i], x2[i], y2[i]};
     float* __restrict out = overlap.data();
-    for (int j = begin; j < end; ++j) {
-      const float width = std::max(std::min(right, x2[j]) - std::max(left, x1[j]), 0.f);
-      const float height = std::max(std::min(bottom, y2[j]) - std::max(top, y1[j]), 0.f);
-      const float common = width * height;
-      const float iou = common / (area + (x2[j] - x1[j]) * (y2[j] - y1[j]) - common);
-      out[j] = iou > 0 ? iou : 0;
-    }
+    for (int j = begin; j < end; ++j) out[j] = overlap_of(box, {x1[j], y1[j], x2[j], y2[j]});
   }
 };
 
 // Calls run(group, coordinates) on threads, with the group's `index` ascending.
 template <class Run>
 void for_each_group(const Tensor& box_tensor, const Tensor& group_tensor, const Run& run) {
-  STD_TORCH_CHECK(box_tensor.dim() == 2 && box_tensor.size(1) == 4 && box_tensor.size(0) < INT32_MAX &&
-                      box_tensor.scalar_type() == ScalarType::Float,
-                  "boxes must be float32 [N, 4]");
-  const Tensor boxes = torch::stable::contiguous(box_tensor);
+  const Tensor boxes = checked_boxes(box_tensor);
   const Tensor groups = checked_column(group_tensor, boxes, ScalarType::Long);
   const int64_t* group_of = groups.const_data_ptr<int64_t>();
   const float* coordinates = boxes.const_data_ptr<float>();
@@ -77,9 +55,6 @@ void for_each_group(const Tensor& box_tensor, const Tensor& group_tensor, const 
     run(group, coordinates);
   });
 }
-
-// NaN would break the ordering that sorting relies on.
-float ordered(float key) { return std::isnan(key) ? kDropped : key; }
 
 Tensor nms_leaders(Tensor boxes, Tensor key_tensor, Tensor groups, double threshold) {
   const Isa isa = choose_isa();
@@ -117,7 +92,7 @@ Tensor soft_nms(Tensor boxes, Tensor score_tensor, std::optional<Tensor> guide_t
   const float* given = scores.const_data_ptr<float>();
   const float* guide = guides.const_data_ptr<float>();
   float* decayed = result.mutable_data_ptr<float>();
-  const float limit = threshold, floor = min_score, sharpness = 1 / sigma;
+  const Decay decay{float(threshold), float(sigma), float(min_score), gaussian};
 
   for_each_group(boxes, groups, [&](Group& group, const float* coordinates) {
     group.gather(coordinates);
@@ -130,7 +105,7 @@ Tensor soft_nms(Tensor boxes, Tensor score_tensor, std::optional<Tensor> guide_t
       int pick = -1, alive = 0;
       float best = kDropped;
       for (int j = 0; j < count; ++j) {
-        if (!(score[j] >= floor)) continue;
+        if (!(score[j] >= decay.min_score)) continue;
         if (alive != j) group.move(j, alive), score[alive] = score[j];
         const float key = guided ? ordered(guide[group.index[alive]]) : score[alive];
         if (pick < 0 || key > best) pick = alive, best = key;
@@ -143,14 +118,11 @@ Tensor soft_nms(Tensor boxes, Tensor score_tensor, std::optional<Tensor> guide_t
       if (guided) {
         int donor = pick;
         for (int j = 0; j < count; ++j)
-          if (overlap[j] > limit && score[j] > score[donor]) donor = j;
+          if (overlap[j] > decay.threshold && score[j] > score[donor]) donor = j;
         std::swap(score[pick], score[donor]);
       }
       decayed[group.index[pick]] = score[pick];
-      for (int j = 0; j < count; ++j) {
-        if (!gaussian) score[j] *= overlap[j] >= limit ? 1 - overlap[j] : 1;
-        else if (overlap[j] > 0) score[j] *= std::exp(-overlap[j] * overlap[j] * sharpness);
-      }
+      for (int j = 0; j < count; ++j) score[j] *= decay.factor(overlap[j]);
       score[pick] = std::nanf("");
     }
   });

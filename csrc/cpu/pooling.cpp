@@ -1,10 +1,12 @@
 // Pooling and its two gradients on the CPU: layouts, threads and registration.
-#include <torch/csrc/stable/library.h>
-
 #include "pooling_kernels.h"
 
 namespace iou_d2 {
 namespace {
+
+// Selects the functions of this file, for features of type T.
+template <class T>
+struct Of {};
 
 template <class T>
 struct Workspace {
@@ -122,13 +124,8 @@ const Sum<T>* gradient_tile(const Plan<Sum<T>>& plan, const View<const T>& grad,
   return tile;
 }
 
-// Makes the bins of each channel evenly spaced, which contiguous and channels-last ones are.
-Tensor with_flat_bins(const Tensor& grad) {
-  return grad.stride(2) == grad.size(3) * grad.stride(3) ? grad : torch::stable::contiguous(grad);
-}
-
 template <class T>
-Tensor pool_as(const PoolingArguments& arguments) {
+Tensor pool(Of<T>, const PoolingArguments& arguments) {
   const Plan<Sum<T>> plan(arguments, false);
   const Tensor output = torch::stable::new_empty(
       arguments.features[0], {arguments.rois.size(0), plan.channels, plan.height, plan.width});
@@ -145,7 +142,7 @@ Tensor pool_as(const PoolingArguments& arguments) {
 }
 
 template <class T>
-Tensor box_grad_as(const Tensor& grad_tensor, const PoolingArguments& arguments) {
+Tensor box_grad(Of<T>, const Tensor& grad_tensor, const PoolingArguments& arguments) {
   using Real = Sum<T>;
   const Plan<Real> plan(arguments, true);
   const View<const T> grad(grad_tensor);
@@ -165,9 +162,8 @@ Tensor box_grad_as(const Tensor& grad_tensor, const PoolingArguments& arguments)
 // Each task owns a band of rows and a block of channels. It adds its boxes up in a fixed order,
 // in full precision, and writes the band once: no atomics, and no separate pass to clear it.
 template <class T>
-std::vector<Tensor> feature_grad_as(const Tensor& grad_tensor, const PoolingArguments& arguments) {
+std::vector<Tensor> feature_grad(Of<T>, const Tensor& grad_tensor, const PoolingArguments& arguments) {
   using Real = Sum<T>;
-  using torch::headeronly::MemoryFormat;
   constexpr int kBandRows = 16;
   struct Task {
     int64_t level, image;
@@ -186,9 +182,7 @@ std::vector<Tensor> feature_grad_as(const Tensor& grad_tensor, const PoolingArgu
           tasks.push_back({int64_t(results.size()), image,
                            {{top, std::min(top + kBandRows, rows)}, {0, columns}},
                            block_at(first, plan.channels)});
-    results.push_back(torch::stable::empty(
-        map.sizes(), map.scalar_type(), std::nullopt, map.device(), std::nullopt,
-        map.stride(1) == 1 ? MemoryFormat::ChannelsLast : MemoryFormat::Contiguous));
+    results.push_back(empty_gradient(map));
     prefer_huge_pages(results.back());
   }
   const std::vector<View<T>> maps(results.begin(), results.end());
@@ -199,7 +193,7 @@ std::vector<Tensor> feature_grad_as(const Tensor& grad_tensor, const PoolingArgu
     const Cells<Real> sums{workspace.band.get(band.area() * kBlock), band, int64_t(columns) * kBlock, kBlock};
     std::fill_n(sums.data, band.area() * kBlock, 0);
     for (const Box& box : plan.on_map(level, image))
-      if (box.window.rows.begin < band.rows.end && box.window.rows.end > band.rows.begin)
+      if (box.window.rows.meets(band.rows))
         spread_box(plan, box, sums, gradient_tile(plan, grad, box, channels, workspace), workspace.strip);
     for (int y = band.rows.begin; y < band.rows.end; ++y)
       copy_matrix<Real, T>(plan.isa, {sums.at(y, 0), kBlock, 1},
@@ -208,52 +202,8 @@ std::vector<Tensor> feature_grad_as(const Tensor& grad_tensor, const PoolingArgu
   return results;
 }
 
-template <class Run>
-auto for_dtype(const PoolingArguments& arguments, const Run& run) {
-  const ScalarType dtype = arguments.dtype();
-  if (dtype == ScalarType::Double) return run(double{});
-  if (dtype == ScalarType::BFloat16) return run(c10::BFloat16{});
-  if (dtype == ScalarType::Half) return run(c10::Half{});
-  STD_TORCH_CHECK(dtype == ScalarType::Float, "features must be float32, float64, bfloat16 or float16");
-  return run(float{});
-}
-
-Tensor pool(std::vector<Tensor> features, Tensor rois, Tensor levels, std::vector<double> scales,
-            int64_t height, int64_t width, int64_t sampling_ratio, bool aligned) {
-  const PoolingArguments arguments{features, rois, levels, scales, height, width, sampling_ratio, aligned};
-  arguments.check();
-  return for_dtype(arguments, [&](auto type) { return pool_as<decltype(type)>(arguments); });
-}
-
-std::vector<Tensor> pool_feature_grad(Tensor grad, std::vector<Tensor> features, Tensor rois,
-                                      Tensor levels, std::vector<double> scales, int64_t height,
-                                      int64_t width, int64_t sampling_ratio, bool aligned) {
-  const PoolingArguments arguments{features, rois, levels, scales, height, width, sampling_ratio, aligned};
-  arguments.check();
-  arguments.check_gradient(grad);
-  return for_dtype(arguments, [&](auto type) {
-    return feature_grad_as<decltype(type)>(with_flat_bins(grad), arguments);
-  });
-}
-
-Tensor pool_box_grad(Tensor grad, std::vector<Tensor> features, Tensor rois, Tensor levels,
-                     std::vector<double> scales, int64_t height, int64_t width,
-                     int64_t sampling_ratio, bool aligned) {
-  const PoolingArguments arguments{features, rois, levels, scales, height, width, sampling_ratio, aligned};
-  arguments.check();
-  arguments.check_gradient(grad);
-  STD_TORCH_CHECK(sampling_ratio == kExact, "only PrRoIPool has a box gradient");
-  return for_dtype(arguments, [&](auto type) {
-    return box_grad_as<decltype(type)>(with_flat_bins(grad), arguments);
-  });
-}
-
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(iou_d2, CPU, m) {
-  m.impl("pool", TORCH_BOX(&pool));
-  m.impl("_pool_feature_grad", TORCH_BOX(&pool_feature_grad));
-  m.impl("_pool_box_grad", TORCH_BOX(&pool_box_grad));
-}
+STABLE_TORCH_LIBRARY_IMPL(iou_d2, CPU, m) { PoolingOperators<Of>::add_to(m); }
 
 }  // namespace iou_d2

@@ -1,64 +1,20 @@
-// What the three pooling kernels share: checked arguments, each box's weights, and an order of
+// What the three pooling kernels share: each box's weights, and an order of
 // work that keeps neighbouring boxes together in the cache.
 #pragma once
 
 #include <tuple>
 #include <vector>
 
-#include "../pooling_axis.h"
+#include "../pooling_operators.h"
 #include "simd.h"
 #include "tasks.h"
 
 namespace iou_d2 {
 
-struct PoolingArguments {
-  const std::vector<Tensor>& features;  // each [N, C, H, W], with any strides
-  const Tensor& rois;                   // [R, 5]
-  const Tensor& levels;                 // [R], positions in `features`
-  const std::vector<double>& scales;
-  int64_t height, width, sampling_ratio;
-  bool aligned;
-
-  int64_t channels() const { return features[0].size(1); }
-  ScalarType dtype() const { return features[0].scalar_type(); }
-
-  void check() const {
-    STD_TORCH_CHECK(!features.empty() && features.size() == scales.size(),
-                    "pooling needs one scale for each of at least one feature map");
-    for (const Tensor& map : features)
-      STD_TORCH_CHECK(map.dim() == 4 && map.size(0) == features[0].size(0) &&
-                          map.size(1) == channels() && map.scalar_type() == dtype() &&
-                          map.size(2) < INT32_MAX && map.size(3) < INT32_MAX,
-                      "feature maps must be [N, C, H, W] with the same N, C and dtype");
-    const auto coordinates = dtype() == ScalarType::Double ? dtype() : ScalarType::Float;
-    STD_TORCH_CHECK(rois.dim() == 2 && rois.size(1) == 5 && rois.scalar_type() == coordinates,
-                    "rois must be [R, 5]: float64 for float64 features, otherwise float32");
-    STD_TORCH_CHECK(levels.dim() == 1 && levels.size(0) == rois.size(0) &&
-                        levels.scalar_type() == ScalarType::Long,
-                    "levels must be int64, one for each box");
-    STD_TORCH_CHECK(height > 0 && width > 0 && height <= 4096 && width <= 4096,
-                    "output_size must be between 1 and 4096");
-    STD_TORCH_CHECK(sampling_ratio >= kExact && sampling_ratio <= 4096,
-                    "sampling_ratio must be between -1 and 4096");
-  }
-
-  void check_gradient(const Tensor& grad) const {
-    STD_TORCH_CHECK(grad.dim() == 4 && grad.size(0) == rois.size(0) &&
-                        grad.size(1) == channels() && grad.size(2) == height &&
-                        grad.size(3) == width && grad.scalar_type() == dtype(),
-                    "the gradient must have the output's shape and dtype");
-  }
-};
-
 struct Window {
   Span rows, columns;
   int64_t area() const { return int64_t(rows.size()) * columns.size(); }
 };
-
-inline Span join(Span a, Span b) {
-  if (a.size() <= 0 || b.size() <= 0) return a.size() > 0 ? a : b;
-  return {std::min(a.begin, b.begin), std::max(a.end, b.end)};
-}
 
 // The cells of one bin along one axis, and where the plan holds their weights.
 struct Bin : Span {
@@ -92,7 +48,7 @@ class Plan {
 
   Plan(const PoolingArguments& arguments, bool with_slopes)
       : height(arguments.height), width(arguments.width), channels(arguments.channels()) {
-    const std::vector<Axis<double>> axes = place_boxes(arguments);
+    const std::vector<Axis> axes = place_boxes(arguments);
     if (with_slopes) slopes.resize(weights.size());
     torch::stable::parallel_for(0, boxes.size(), 32, [&](int64_t begin, int64_t end) {
       for (int64_t r = begin; r < end; ++r) {
@@ -122,13 +78,13 @@ class Plan {
   std::vector<Bin> bins_;
 
   // Fills `boxes` and `bins_`, and returns each box's vertical and horizontal axis.
-  std::vector<Axis<double>> place_boxes(const PoolingArguments& arguments) {
+  std::vector<Axis> place_boxes(const PoolingArguments& arguments) {
     const Tensor rois = torch::stable::contiguous(arguments.rois);
     const Tensor levels = torch::stable::contiguous(arguments.levels);
     const int64_t count = rois.size(0), images = arguments.features[0].size(0);
     const Real* roi = rois.const_data_ptr<Real>();
     const int64_t* level_of = levels.const_data_ptr<int64_t>();
-    std::vector<Axis<double>> axes;
+    std::vector<Axis> axes;
     bins_.resize(count * (height + width));
     Bin* next_bin = bins_.data();
     int64_t cells = 0;
@@ -160,7 +116,7 @@ class Plan {
     return axes;
   }
 
-  void weigh(const Axis<double>& axis, const Bin* bins, int count) {
+  void weigh(const Axis& axis, const Bin* bins, int count) {
     for (int bin = 0; bin < count; ++bin)
       for (int cell = bins[bin].begin; cell < bins[bin].end; ++cell) {
         const int64_t at = bins[bin].offset + cell - bins[bin].begin;

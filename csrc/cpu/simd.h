@@ -2,10 +2,6 @@
 // lambda over the register size, and `with_simd` compiles it for each instruction set.
 #pragma once
 
-#include <torch/headeronly/util/BFloat16.h>
-#include <torch/headeronly/util/Exception.h>
-#include <torch/headeronly/util/Half.h>
-
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
@@ -13,6 +9,8 @@
 #include <string>
 #include <type_traits>
 #include <utility>
+
+#include "../tensors.h"
 
 #define ALWAYS_INLINE __attribute__((always_inline))
 
@@ -57,10 +55,6 @@ void with_simd(Isa isa, const Kernel& kernel) {
 #endif
   kernel(std::integral_constant<int, 16>{});
 }
-
-// The type of sums and coordinates for features of type T.
-template <class T>
-using Sum = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 template <class T, int N>
 struct VectorOf {

@@ -1,22 +1,18 @@
 // Threads and memory for the CPU kernels.
 #pragma once
 
-#include <torch/csrc/stable/ops.h>
-#include <torch/csrc/stable/tensor.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <memory>
+
+#include "../tensors.h"
 
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
 
 namespace iou_d2 {
-
-using torch::headeronly::ScalarType;
-using torch::stable::Tensor;
 
 // Uninitialised working memory on a cache-line boundary, kept from one task to the next.
 template <class T>

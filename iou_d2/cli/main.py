@@ -5,10 +5,17 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 
-from . import train
+from . import compare, demo, predict, refine, report, train
 from .console import guarded
 
-COMMANDS = {"train": train}
+COMMANDS = {
+    "train": train,
+    "predict": predict,
+    "refine": refine,
+    "report": report,
+    "compare": compare,
+    "demo": demo,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

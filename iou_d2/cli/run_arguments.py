@@ -23,10 +23,8 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def open_run(args: argparse.Namespace) -> "Predictor":
-    from ..engine.hardware import keep_freed_memory
     from ..engine.predictor import Predictor
 
-    keep_freed_memory()
     return Predictor(
         args.run_dir, checkpoint=args.checkpoint, methods=args.methods, overrides=args.set
     )

@@ -51,11 +51,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _run_in_each_process(args: argparse.Namespace) -> None:
     from ..config import load_config
-    from ..engine.hardware import keep_freed_memory
     from ..engine.run_folder import RunFolder
     from ..engine.runs import run_evaluation, run_training
 
-    keep_freed_memory()
     overrides = args.overrides
     beside = RunFolder(Path(args.config_file).parent)
     if args.eval_only and Path(args.config_file) == beside.config and beside.has_weights():

@@ -16,7 +16,7 @@ from ..config.nodes import leaves, plain, slots_of
 from ..data.dataset import Category, class_names
 from ..errors import UserError, listing
 from ..modeling.detector import Detector
-from .hardware import choose_device
+from .hardware import choose_device, keep_freed_memory
 from .weight_files import Weights
 
 logger = logging.getLogger(__name__)
@@ -40,6 +40,8 @@ def build_model(cfg: DictConfig, classes: Sequence[Category]) -> Detector:
     """On the config's device, with random weights. Writes the class count into `cfg`."""
     slots_of(cfg.model).num_classes = len(classes)
     model = build(cfg, "model").to(choose_device(cfg.train.device))
+    if model.device.type == "cpu":
+        keep_freed_memory()
     if cfg.train.compile:
         model.backbone.compile()
     return model

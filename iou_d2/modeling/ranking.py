@@ -23,6 +23,15 @@ def hierarchical_order(keys: Tensor, groups: Tensor) -> Tensor:
     return by_key[rank_in_group(groups[by_key]).argsort(stable=True)]
 
 
+def positive_ranks(samples: Samples) -> tuple[Tensor, Tensor]:
+    """IoU-HLR: the positives' rows, and the rank of each within its class."""
+    rows = samples.positives
+    matches = samples.matches[rows]
+    ious = iou(samples.regressed_boxes(rows, matches.gt_classes), matches.gt_boxes.float())
+    order = hierarchical_order(ious, matches.gt_ids)
+    return rows[order], rank_in_group(matches.gt_classes[order])
+
+
 @dataclass(kw_only=True)
 class RankWeights:
     """Turns an importance u in (0, 1] into the weight (bias + (1 - bias) u) ^ power."""
@@ -51,15 +60,13 @@ class IoURankWeights(RankWeights):
     @torch.no_grad()
     def __call__(self, samples: Samples, losses: Tensor) -> Tensor:
         """The [R] classification losses -> their [R] weights, which are 1 for negatives."""
-        rows, weights = samples.positives, torch.ones_like(losses)
-        if not len(rows):
-            return weights
-        matches = samples.matches[rows]
-        ious = iou(samples.regressed_boxes(rows, matches.gt_classes), matches.gt_boxes.float())
-        order = hierarchical_order(ious, matches.gt_ids)
-        ranks = rank_in_group(matches.gt_classes[order])
-        importance = 1 - ranks.to(losses.dtype) / (ranks.max() + 1)
-        return weights.index_put_((rows[order],), self.weights(importance, losses[rows[order]]))
+        weights = torch.ones_like(losses)
+        if len(samples.positives):
+            rows, ranks = positive_ranks(samples)
+            weights[rows] = self.weights(
+                1 - ranks.to(losses.dtype) / (ranks.max() + 1), losses[rows]
+            )
+        return weights
 
 
 @dataclass(kw_only=True)

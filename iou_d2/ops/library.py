@@ -1,5 +1,6 @@
 """Loads the extension, and gives its operators their shape and autograd rules."""
 
+import os
 from importlib import import_module
 from typing import Any
 
@@ -18,6 +19,14 @@ kernels = torch.ops.iou_d2
 
 # The sampling ratio that selects PrRoIPool's exact integral. Others are RoIAlign's.
 EXACT = -1
+
+# The CUDA kernels have never run on a GPU, so nobody gets their numbers without asking.
+_USE_CUDA_KERNELS = os.environ.get("IOU_D2_CUDA_KERNELS") == "1"
+
+
+def has_kernels(tensor: Tensor) -> bool:
+    """Whether the compiled operators serve this tensor. If not, their twins do."""
+    return tensor.is_cpu or (tensor.is_cuda and _USE_CUDA_KERNELS)
 
 
 @torch.library.register_fake("iou_d2::pool")

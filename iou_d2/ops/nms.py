@@ -2,23 +2,25 @@
 
 Boxes are [N, 4] as (x1, y1, x2, y2), compared in float32. Only boxes with the same int64 entry in
 `groups`, usually the class, affect one another. Among equal keys, the earlier box comes first.
-Tensors on other devices make one trip to the CPU and back.
 """
 
 import torch
 from torch import Tensor
 
-from .library import kernels
+from .library import has_kernels, kernels
+from .plain_nms import plain_nms, plain_nms_leaders
 
 
 def nms_leaders(boxes: Tensor, keys: Tensor, groups: Tensor, iou_threshold: float) -> Tensor:
     """Greedy NMS by falling key. Returns [N]: the box that removed each box, or itself if kept."""
-    leaders = kernels.nms_leaders(_on_host(boxes), _on_host(keys), groups.cpu(), iou_threshold)
-    return leaders.to(boxes.device)
+    find = kernels.nms_leaders if has_kernels(boxes) else plain_nms_leaders
+    return find(_float32(boxes), _float32(keys), groups, iou_threshold)
 
 
 def nms(boxes: Tensor, scores: Tensor, groups: Tensor, iou_threshold: float) -> Tensor:
     """The indices that torchvision's `batched_nms` keeps, negative coordinates included."""
+    if not has_kernels(boxes):
+        return plain_nms(_float32(boxes), _float32(scores), groups, iou_threshold)
     return ranked_leaders(nms_leaders(boxes, scores, groups, iou_threshold), scores)
 
 
@@ -63,11 +65,13 @@ def soft_nms(
     """
     if decay not in ("linear", "gaussian") or sigma <= 0:
         raise ValueError(f"decay must be linear or gaussian and sigma positive: {decay}, {sigma}")
-    guide = None if ious is None else _on_host(ious)
+    # In plain PyTorch each pick would cost several launches: one trip to the CPU is cheaper.
+    device = boxes.device if has_kernels(boxes) else "cpu"
+    columns = [None if x is None else _float32(x).to(device) for x in (boxes, scores, ious)]
     settings = (iou_threshold, decay == "gaussian", sigma, min_score)
-    decayed = kernels.soft_nms(_on_host(boxes), _on_host(scores), guide, groups.cpu(), *settings)
+    decayed = kernels.soft_nms(*columns, groups.to(device), *settings).to(boxes.device)
     keep = _by_falling_score(decayed > -torch.inf, decayed)
-    return keep.to(boxes.device), decayed[keep].to(boxes.device)
+    return keep, decayed[keep]
 
 
 def ranked_leaders(leaders: Tensor, scores: Tensor) -> Tensor:
@@ -80,5 +84,5 @@ def _by_falling_score(kept: Tensor, scores: Tensor) -> Tensor:
     return indices[scores[indices].argsort(descending=True, stable=True)]
 
 
-def _on_host(values: Tensor) -> Tensor:
-    return values.detach().to("cpu", torch.float32)
+def _float32(values: Tensor) -> Tensor:
+    return values.detach().float()

@@ -22,12 +22,8 @@ def plain_pool_pyramid(
 ) -> Tensor:
     """Takes the arguments of the compiled operator. Autograd supplies both gradients."""
     images, channels = features[0].shape[:2]
-    index = rois[:, 0]
-    known = (index >= 0) & (index < images) & (index == index.floor())
-    if not (known & (levels >= 0) & (levels < len(features))).all():
-        raise RuntimeError(f"a box's batch index or level is not among the {images} images' maps")
-
-    maps = levels * images + index.long()
+    check_indices(rois, levels, images, len(features))
+    maps = levels * images + rois[:, 0].long()
     order = maps.argsort(stable=True)
     counts = maps.bincount(minlength=len(features) * images).tolist()
     by_map = rois[order, 1:].split(counts)
@@ -44,6 +40,13 @@ def plain_pool_pyramid(
                 size = (height, width)
                 parts.append(roi_align(batch, boxes, size, scale, sampling_ratio, aligned))
     return torch.cat(parts)[order.argsort()].to(features[0].dtype)
+
+
+def check_indices(rois: Tensor, levels: Tensor, images: int, num_levels: int) -> None:
+    index = rois[:, 0]
+    known = (index >= 0) & (index < images) & (index == index.floor())
+    if not (known & (levels >= 0) & (levels < num_levels)).all():
+        raise RuntimeError(f"a box's batch index or level is not among the {images} images' maps")
 
 
 def _integrate(

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from .library import EXACT, kernels
-from .plain_pooling import plain_pool_pyramid
+from .library import EXACT, has_kernels, kernels
+from .plain_pooling import check_indices, plain_pool_pyramid
 
 
 def prroi_pool(
@@ -35,7 +35,10 @@ def prroi_pool(
     if not isinstance(rois, Tensor):
         rois = boxes_to_rois(rois)
     levels = rois.new_zeros(rois.shape[:1], dtype=torch.int64)
-    return pool_pyramid([input], rois, levels, output_size, [spatial_scale], aligned)
+    output = pool_pyramid([input], rois, levels, output_size, [spatial_scale], aligned)
+    if rois.is_cuda and not torch.compiler.is_compiling():
+        check_indices(rois, levels, len(input), 1)  # a CUDA kernel cannot raise, and gives zeros
+    return output
 
 
 class PrRoIPool(nn.Module):
@@ -86,7 +89,7 @@ def pool_pyramid(
     rois = rois.to(torch.promote_types(features[0].dtype, torch.float32))
     if sampling_ratio != EXACT:
         rois = rois.detach()
-    pool = kernels.pool if rois.device.type == "cpu" else plain_pool_pyramid
+    pool = kernels.pool if has_kernels(rois) else plain_pool_pyramid
     return pool(list(features), rois, levels, list(scales), height, width, sampling_ratio, aligned)
 
 

@@ -1,0 +1,98 @@
+"""The table and the plot of a comparison."""
+
+import logging
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from itertools import cycle
+
+from detectron2.utils.events import EventStorage
+from tabulate import tabulate
+from tqdm import tqdm
+
+from ..config import build
+from ..data.sources import load_split
+from ..engine import training_data
+from ..engine.evaluation import HEADLINE, inferring, to_results
+from ..engine.runs import load_for_evaluation
+from ..engine.trainer import Trainer
+from ..files import replacing, write_json, write_text
+from . import plots
+from .comparison import Comparison, Recipe
+
+logger = logging.getLogger(__name__)
+
+
+def compare(comparison: Comparison, texts: Sequence[str], seeds: Sequence[int]) -> str:
+    """Runs what is missing, writes comparison.md, .json and .png, and returns the table."""
+    recipes = comparison.recipes(texts)
+    # Seed by seed, so that an interrupted comparison has results for every set.
+    results = [{text: comparison.result(x, seed) for text, x in recipes.items()} for seed in seeds]
+    rows = {
+        text: {key: [by_set[text][f"bbox/{key}"] for by_set in results] for key in HEADLINE}
+        | _timings(comparison, recipe, seeds[0])
+        for text, recipe in tqdm(recipes.items(), "Timing", leave=False)
+    }
+    table = _table(rows)
+    write_json(comparison.output / "comparison.json", {"seeds": list(seeds), "sets": rows})
+    write_text(comparison.output / "comparison.md", table + "\n")
+    panels = {key: [row[key] for row in rows.values()] for key in (*HEADLINE, "latency_ms")}
+    panels["ms an image"] = panels.pop("latency_ms")
+    with replacing(comparison.output / "comparison.png") as file:
+        file.write(plots.dots(list(rows), panels))
+    return table
+
+
+def _median_seconds(call: Callable[[], object], count: int) -> float:
+    times = []
+    for _ in range(count + 2):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[2:])
+
+
+def _timings(comparison: Comparison, recipe: Recipe, seed: int) -> dict[str, list[float]]:
+    """Taken afresh for all sets in a row, so that they compare even if the trainings were apart."""
+    cfg = comparison.config(recipe, seed, trained=True)
+    model, val = load_for_evaluation(cfg)
+    sample = val.records[:: max(1, len(val.records) // 20)][:20]
+    inputs = cycle(map(build(cfg, "dataloader.test.mapper"), sample))
+    for _ in sample:
+        next(inputs)  # decodes each image before the clock starts
+    with inferring(model, cfg):
+        latency = _median_seconds(lambda: to_results(model([next(inputs)])[0]["instances"]), 20)
+
+    train = load_split(cfg, "train")
+    assert train is not None
+    train = train.with_classes(val.categories)
+    training_data.fit_config(cfg, train)
+    trainer = Trainer(model, cfg, training_data.batches(cfg, train, 0))
+    for group in trainer.optimizer.param_groups:
+        group["lr"] = 0.0
+    with EventStorage() as trainer.storage:
+        step = _median_seconds(trainer.run_step, 9)
+    return {"latency_ms": [1000 * latency], "training_minutes": [step * cfg.train.max_iter / 60]}
+
+
+def _table(rows: dict[str, dict[str, list[float]]]) -> str:
+    """Changes are against the first set, seed by seed."""
+    first, lines = next(iter(rows.values()))["AP"], []
+    for text, row in rows.items():
+        means = {key: statistics.mean(values) for key, values in row.items()}
+        changes = [ours - theirs for ours, theirs in zip(row["AP"], first, strict=True)]
+        lines.append(
+            [
+                "`" + text.replace("`", "'").replace("|", "\\|") + "`",
+                _with_spread(row["AP"], "{:.1f}"),
+                _with_spread(changes, "{:+.1f}") if lines else "",
+                *(f"{means[key]:.1f}" for key in (*HEADLINE[1:], "training_minutes", "latency_ms")),
+            ]
+        )
+    headers = ["methods", "AP", "change", *HEADLINE[1:], "training, min", "ms an image"]
+    return tabulate(lines, headers, tablefmt="github", disable_numparse=True)
+
+
+def _with_spread(values: list[float], form: str) -> str:
+    spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
+    return form.format(statistics.mean(values)) + spread

@@ -1,0 +1,15 @@
+"""Trains IoU-Net on generated images, and shows its boxes getting tighter."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--output", type=Path, default=Path("output/demo"), metavar="DIR")
+    parser.add_argument("--steps", type=int, default=400, help="training steps (default: 400)")
+
+
+def run(args: argparse.Namespace) -> None:
+    from ..analysis.demo import run_demo
+
+    run_demo(args.output, args.steps)
