@@ -1,8 +1,9 @@
 PREFIX := $(CURDIR)/.conda
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))) $(MAMBA_EXE) $(CONDA_EXE))
 RUN := PATH="$(PREFIX)/bin:$$PATH" PYTHONNOUSERSITE=1
+OPERATOR_TESTS := tests/test_pooling.py tests/test_nms.py
 
-.PHONY: env demo test lint bench
+.PHONY: env demo test lint bench cuda-compile asan gpu-check
 
 env: .conda/.built
 
@@ -18,7 +19,32 @@ lint: env
 	$(RUN) mypy
 
 bench: env
-	$(RUN) python -m benchmarks
+	@test -e output/demo/run/model_final.pth || $(MAKE) demo
+	$(RUN) python -m benchmarks $(ARGS)
+
+# Needs nvcc, but neither a GPU nor a CUDA build of PyTorch.
+cuda-compile: env
+	for source in csrc/cuda/*.cu; do \
+	  $(RUN) nvcc -c -std=c++17 -arch=sm_80 --expt-relaxed-constexpr -Werror cross-execution-space-call \
+	    -DUSE_CUDA -DTORCH_TARGET_VERSION=0x020a000000000000 -I.conda/include $$source -o /dev/null || exit; \
+	done
+
+# The CPU operators' tests under AddressSanitizer, on a copy of the package.
+asan: env
+	$(RUN) CXXFLAGS=-fsanitize=address LDFLAGS=-fsanitize=address \
+	  python setup.py --quiet build --build-base build/asan-objects --build-lib build/asan
+	$(RUN) LD_PRELOAD="$(PREFIX)/lib/libasan.so $(PREFIX)/lib/libstdc++.so" ASAN_OPTIONS=detect_leaks=0 \
+	  pytest -q -o pythonpath=build/asan $(OPERATOR_TESTS) -k "not cuda and not twin and not compile"
+
+# In an active GPU environment: builds, checks and times the CUDA kernels.
+gpu-check: export IOU_D2_CUDA_KERNELS = 1
+gpu-check:
+	python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch sees no GPU.')"
+	FORCE_CUDA=1 python -m pip install --no-build-isolation --no-deps --editable .
+	pytest -q $(OPERATOR_TESTS) tests/test_vectors.py tests/test_gpu.py
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+	  python -m pytest -q $(OPERATOR_TESTS) -k "cuda and not twin and not emulated"
+	python -m benchmarks gpu
 
 .conda/.created: environment.yml
 	@test -n "$(CONDA)" || { echo "make env needs micromamba, mamba or conda on PATH." \

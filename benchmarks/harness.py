@@ -1,11 +1,18 @@
 """Timing, memory and tables, shared by the benchmarks."""
 
 import ctypes
+import json
+import multiprocessing
 import statistics
+import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
+import torch
 from tabulate import tabulate
 
 
@@ -21,6 +28,8 @@ def _seconds(call: Callable[[], object], repeats: int) -> float:
     start = time.perf_counter()
     for _ in range(repeats):
         call()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
     return (time.perf_counter() - start) / repeats
 
 
@@ -38,9 +47,35 @@ def resident(field: str) -> float:
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
 
+def in_new_process(function: Callable, *arguments: object) -> Any:
+    """Keeps one side's allocator settings and peak memory from affecting the other's."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def time_mmdet(python: str | None, jobs: dict[str, tuple[str, dict]]) -> dict[str, list[float]]:
+    """label -> (function in mmdet_peer.py, its arguments) gives label -> [ms, peak MiB]."""
+    if not python:
+        print("\nWithout --mmdet-python, MMDetection's columns are nan.")
+        return dict.fromkeys(jobs, [float("nan")] * 2)
+    with tempfile.TemporaryDirectory() as folder:
+        torch.save(jobs, Path(folder) / "jobs.pth")
+        command = [
+            python,
+            "-W",
+            "ignore",
+            "-m",
+            "benchmarks.mmdet_peer",
+            folder,
+            str(torch.get_num_threads()),
+        ]
+        subprocess.run(command, check=True)
+        return json.loads((Path(folder) / "results.json").read_text())
+
+
 def speed_up(peer_ms: float, our_ms: float, target: float | None = None) -> str:
     ratio = peer_ms / our_ms
-    return f"{ratio:.2f}x" + (f" (misses {target:g}x)" if target and ratio < target else "")
+    return f"{ratio:.2f}x" + (f" (misses {target:.2g}x)" if target and ratio < target else "")
 
 
 def show(title: str, headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

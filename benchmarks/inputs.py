@@ -1,5 +1,7 @@
 """Seeded boxes and feature maps with the sizes that detectors see."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 
@@ -22,6 +24,22 @@ def around(centres: Tensor, count: int, noise: float) -> tuple[Tensor, Tensor]:
     boxes = centres[owners]
     size = (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
     return boxes + size * (noise * torch.randn(count, 4)).clamp(-0.45, 0.45), owners
+
+
+def with_backward(
+    function: Callable[[list[Tensor]], Sequence[Tensor]], features: list[Tensor], backward: bool
+) -> Callable[[], object]:
+    """A call of `function`, and with `backward` of its gradient too."""
+    features = [x.requires_grad_() for x in features]
+    with torch.no_grad():
+        grads = [torch.randn_like(x) for x in function(features)]
+
+    def once() -> object:
+        with torch.set_grad_enabled(backward):
+            outputs = function(features)
+        return torch.autograd.grad(outputs, features, grads) if backward else outputs
+
+    return once
 
 
 def pyramid(images: int, channels: int, levels: int = 4) -> list[Tensor]:

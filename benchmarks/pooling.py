@@ -1,12 +1,14 @@
 """PrRoIPool beside torchvision's `roi_align`, on P2-P5 of an 800x1344 image."""
 
+from argparse import Namespace
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torchvision.ops import roi_align
 
-from iou_d2.ops import pool_pyramid
+from iou_d2.modeling import PyramidPooler
+from iou_d2.ops.pooling import boxes_to_rois, pool_pyramid
 
 from . import inputs
 from .harness import peak_memory, show, speed_up, time_side_by_side
@@ -18,7 +20,7 @@ WORKLOADS = [(1000, 7, 256), (30, 7, 256), (1000, 14, 256), (1000, 7, 64)]
 TARGETS = {"channels-last": (30, 40), "NCHW": (8, 20)}
 
 
-def run() -> None:
+def run(_: Namespace) -> None:
     rows = [row for workload in WORKLOADS for row in _measure(*workload)]
     headers = ["boxes, bins, channels", "layout", "pass", "`roi_align` ms", "ours ms", "speed-up"]
     show("PrRoIPool", [*headers, "floor ms", "extra MiB"], rows)
@@ -26,9 +28,8 @@ def run() -> None:
 
 def _measure(count: int, bins: int, channels: int) -> list[list[object]]:
     boxes = inputs.objects(count)
-    rois = torch.cat([torch.zeros(count, 1), boxes], 1)
-    side = (boxes[:, 2:] - boxes[:, :2]).prod(1).sqrt()
-    levels = (2 + (side / 224).log2()).floor().clamp(0, 3).long()
+    rois = boxes_to_rois([boxes])
+    levels = PyramidPooler(bins, SCALES).assign_levels(boxes)
     # The peer is spared the gathering and scattering that its pooler does around these calls.
     by_level = [rois[levels == level] for level in range(4)]
     grad = torch.randn(count, channels, bins, bins)
@@ -43,35 +44,26 @@ def _measure(count: int, bins: int, channels: int) -> list[list[object]]:
             for level, boxes, scale in zip(features, by_level, SCALES, strict=True)
         ]
 
-    def call(pool: Callable, features: list[Tensor], backward: bool) -> Callable[[], object]:
-        def once() -> object:
-            with torch.set_grad_enabled(backward):
-                outputs = pool(features)
-            grads = grad.split([len(output) for output in outputs])
-            return torch.autograd.grad(outputs, features, grads) if backward else outputs
-
-        return once
-
     rows = []
     for backward in (False, True):
         layouts = [
             [x.clone(memory_format=layout).requires_grad_() for x in planes]
             for layout in (torch.channels_last, torch.contiguous_format)
         ]
-        our_calls = [call(ours, features, backward) for features in layouts]
-        read = _cells_read(layouts[0], ours)
+        our_calls = [inputs.with_backward(ours, features, backward) for features in layouts]
+        read = cells_read(layouts[0], ours)
         # The floor streams the bytes that must move, through memory that is already mapped.
         output = torch.empty_like(grad)
         grads = [torch.empty_like(x) for x in planes if backward]
         peer_ms, floor_ms, *our_ms = time_side_by_side(
-            call(peer, layouts[1], backward),
+            inputs.with_backward(peer, layouts[1], backward),
             lambda read=read, output=output, grads=grads: (
                 read.sum(),
                 output.zero_(),
                 grads and (grad.sum(), [x.zero_() for x in grads]),
             ),
             *our_calls,
-            rounds=3 if count > 100 else 7,
+            rounds=3 if count > 100 else 5,
         )
         results = sum(x.nbytes for x in [output, *grads]) / 2**20
         for (layout, targets), once, ms in zip(TARGETS.items(), our_calls, our_ms, strict=True):
@@ -82,7 +74,7 @@ def _measure(count: int, bins: int, channels: int) -> list[list[object]]:
     return rows
 
 
-def _cells_read(features: list[Tensor], pool: Callable) -> Tensor:
+def cells_read(features: list[Tensor], pool: Callable) -> Tensor:
     """A tensor as large as the part of the features that the boxes cover."""
     grads = torch.autograd.grad(pool(features)[0].sum(), features)
     return torch.ones(sum(int(grad.count_nonzero()) for grad in grads))

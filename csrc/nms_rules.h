@@ -19,7 +19,8 @@ C10_HOST_DEVICE inline float overlap_of(Corners a, Corners b) {
   const float width = (b.x2 < a.x2 ? b.x2 : a.x2) - (b.x1 > a.x1 ? b.x1 : a.x1);
   const float height = (b.y2 < a.y2 ? b.y2 : a.y2) - (b.y1 > a.y1 ? b.y1 : a.y1);
   const float common = (width > 0 ? width : 0) * (height > 0 ? height : 0);
-  const float iou = common / ((a.x2 - a.x1) * (a.y2 - a.y1) + (b.x2 - b.x1) * (b.y2 - b.y1) - common);
+  const float iou =
+      common / ((a.x2 - a.x1) * (a.y2 - a.y1) + (b.x2 - b.x1) * (b.y2 - b.y1) - common);
   return iou > 0 ? iou : 0;
 }
 
@@ -45,8 +46,9 @@ inline Tensor checked_boxes(const Tensor& boxes) {
 
 inline Tensor checked_column(const Tensor& column, const Tensor& boxes, ScalarType dtype) {
   check_same_device(column, boxes);
-  STD_TORCH_CHECK(column.dim() == 1 && column.size(0) == boxes.size(0) && column.scalar_type() == dtype,
-                  "NMS needs one float32 score and one int64 group for each box");
+  STD_TORCH_CHECK(
+      column.dim() == 1 && column.size(0) == boxes.size(0) && column.scalar_type() == dtype,
+      "NMS needs one float32 score and one int64 group for each box");
   return torch::stable::contiguous(column);
 }
 

@@ -35,8 +35,8 @@ class Axis {
 
  public:
   template <class Coord>
-  C10_HOST_DEVICE Axis(Coord low, Coord high, double scale, int bins, int cells,
-                       int sampling_ratio, bool aligned)
+  C10_HOST_DEVICE Axis(Coord low, Coord high, double scale, int bins, int cells, int sampling_ratio,
+                       bool aligned)
       : scale_(scale), bins_(bins), cells_(cells) {
     const Coord shift = aligned ? 0.5 : 0;
     if (sampling_ratio == kExact) {

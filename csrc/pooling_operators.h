@@ -44,9 +44,9 @@ struct PoolingArguments {
   // Returns it with the bins of each channel evenly spaced, as in either usual layout.
   Tensor checked_gradient(const Tensor& grad) const {
     check_same_device(grad, rois);
-    STD_TORCH_CHECK(grad.dim() == 4 && grad.size(0) == rois.size(0) &&
-                        grad.size(1) == channels() && grad.size(2) == height &&
-                        grad.size(3) == width && grad.scalar_type() == dtype(),
+    STD_TORCH_CHECK(grad.dim() == 4 && grad.size(0) == rois.size(0) && grad.size(1) == channels() &&
+                        grad.size(2) == height && grad.size(3) == width &&
+                        grad.scalar_type() == dtype(),
                     "the gradient must have the output's shape and dtype");
     return grad.stride(2) == width * grad.stride(3) ? grad : torch::stable::contiguous(grad);
   }
@@ -55,7 +55,8 @@ struct PoolingArguments {
 // The shape rule in iou_d2/ops/library.py promises this layout.
 inline Tensor empty_gradient(const Tensor& map) {
   const auto format = map.stride(1) == 1 ? MemoryFormat::ChannelsLast : MemoryFormat::Contiguous;
-  return torch::stable::empty(map.sizes(), map.scalar_type(), std::nullopt, map.device(), std::nullopt, format);
+  return torch::stable::empty(map.sizes(), map.scalar_type(), std::nullopt, map.device(),
+                              std::nullopt, format);
 }
 
 // A device defines `pool`, `feature_grad` and `box_grad` beside its tag Of<T>.
@@ -77,27 +78,36 @@ class PoolingOperators {
     if (dtype == ScalarType::Double) return run(Of<double>{}, arguments);
     if (dtype == ScalarType::BFloat16) return run(Of<c10::BFloat16>{}, arguments);
     if (dtype == ScalarType::Half) return run(Of<c10::Half>{}, arguments);
-    STD_TORCH_CHECK(dtype == ScalarType::Float, "features must be float32, float64, bfloat16 or float16");
+    STD_TORCH_CHECK(dtype == ScalarType::Float,
+                    "features must be float32, float64, bfloat16 or float16");
     return run(Of<float>{}, arguments);
   }
 
-  static Tensor run_pool(std::vector<Tensor> features, Tensor rois, Tensor levels, std::vector<double> scales,
-                         int64_t height, int64_t width, int64_t ratio, bool aligned) {
+  static Tensor run_pool(std::vector<Tensor> features, Tensor rois, Tensor levels,
+                         std::vector<double> scales, int64_t height, int64_t width, int64_t ratio,
+                         bool aligned) {
     return checked({features, rois, levels, scales, height, width, ratio, aligned},
                    [](auto of, auto& arguments) { return pool(of, arguments); });
   }
 
-  static std::vector<Tensor> run_feature_grad(Tensor grad, std::vector<Tensor> features, Tensor rois, Tensor levels,
-      std::vector<double> scales, int64_t height, int64_t width, int64_t ratio, bool aligned) {
+  static std::vector<Tensor> run_feature_grad(Tensor grad, std::vector<Tensor> features,
+                                              Tensor rois, Tensor levels,
+                                              std::vector<double> scales, int64_t height,
+                                              int64_t width, int64_t ratio, bool aligned) {
     return checked({features, rois, levels, scales, height, width, ratio, aligned},
-                   [&](auto of, auto& arguments) { return feature_grad(of, arguments.checked_gradient(grad), arguments); });
+                   [&](auto of, auto& arguments) {
+                     return feature_grad(of, arguments.checked_gradient(grad), arguments);
+                   });
   }
 
   static Tensor run_box_grad(Tensor grad, std::vector<Tensor> features, Tensor rois, Tensor levels,
-      std::vector<double> scales, int64_t height, int64_t width, int64_t ratio, bool aligned) {
+                             std::vector<double> scales, int64_t height, int64_t width,
+                             int64_t ratio, bool aligned) {
     STD_TORCH_CHECK(ratio == kExact, "only PrRoIPool has a box gradient");
     return checked({features, rois, levels, scales, height, width, ratio, aligned},
-                   [&](auto of, auto& arguments) { return box_grad(of, arguments.checked_gradient(grad), arguments); });
+                   [&](auto of, auto& arguments) {
+                     return box_grad(of, arguments.checked_gradient(grad), arguments);
+                   });
   }
 };
 

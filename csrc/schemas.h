@@ -1,7 +1,7 @@
 // Operator schemas. Shape and autograd rules are in iou_d2/ops, as the stable ABI has neither.
 #pragma once
 
-#define POOLING_ARGUMENTS                                                             \
+#define POOLING_ARGUMENTS                                                                  \
   "Tensor[] features, Tensor rois, Tensor levels, float[] scales, int height, int width, " \
   "int sampling_ratio, bool aligned"
 

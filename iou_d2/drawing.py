@@ -61,7 +61,7 @@ def _text_strip(width: int, words: Sequence[tuple[str, tuple]]) -> np.ndarray:
 def labelled(
     image: np.ndarray, boxes: np.ndarray, classes: Sequence[int], labels: Sequence[str]
 ) -> np.ndarray:
-    """A copy with the boxes coloured by class. Pillow draws the labels, as OpenCV has only ASCII."""
+    """A copy with the boxes coloured by class. Pillow draws, as OpenCV has only ASCII."""
     from matplotlib import colormaps, font_manager
     from PIL import Image, ImageDraw, ImageFont
 

@@ -29,7 +29,13 @@ METHODS = {
     "isr_n": Method("chooses and weighs negatives by their score rank", two_stage_only=True),
     "carl": Method("classification-aware regression loss"),
     "iou_head": Method("predicts each detection's IoU"),
+    "edge_head": Method(
+        "the IoU head sees a margin and predicts where the edges belong", ("iou_head",)
+    ),
     "iou_nms": Method("IoU-guided NMS", ("iou_head",), test_only=True),
+    "vote": Method(
+        "averages each detection with its duplicates and rescores it", ("iou_head",), test_only=True
+    ),
     "refine": Method(
         "refines boxes by gradient ascent on the predicted IoU", ("iou_head",), test_only=True
     ),
@@ -39,6 +45,7 @@ METHODS = {
 # A bundle leaves out the members that do not apply to the detector.
 BUNDLES = {
     "iou_net": Method("IoU-Net", ("prroi_pool", "iou_nms", "refine")),
+    "iou_net_plus": Method("the recommended recipe", ("edge_head", "vote")),
     "libra": Method("Libra R-CNN", ("iou_balanced", "bfp", "balanced_l1")),
     "pisa": Method("PISA", ("isr_p", "isr_n", "carl")),
 }

@@ -5,8 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from models import tiny_config
 from torch.utils import cpp_extension
 
+from iou_d2.cli.main import main
+from iou_d2.config import save_config
+from iou_d2.data.shapes import generate
 from iou_d2.ops import library, plain_nms, plain_pooling
 
 ROOT = Path(__file__).parent.parent
@@ -61,3 +65,64 @@ def backend(request, monkeypatch):
             monkeypatch.setattr(library.kernels, operator, getattr(kernels, operator))
     with torch.device("cuda") if name.startswith("cuda") else nullcontext():
         yield name
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """A folder with train.json, val.json and their images. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("shapes")
+    generate(folder, "train", 64, seed=0, side=64)
+    generate(folder, "val", 8, seed=1, side=64)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def train(shapes, tmp_path_factory):
+    """Calls `iou-d2 train` on a tiny model and the shapes, and returns the exit status."""
+    config = tmp_path_factory.mktemp("config") / "tiny.yaml"
+    cfg = tiny_config()
+    cfg.data.update(train_json=str(shapes / "train.json"), val_json=str(shapes / "val.json"))
+    for split in ("train", "test"):
+        cfg.dataloader[split].mapper.augmentations[0].short_edge_length = [96, 96]
+    cfg.train.update(init_checkpoint="", max_iter=4, device="cpu")
+    cfg.train.amp.enabled = False
+    cfg.optimizer.lr = 4e-3
+    cfg.optimizer.params.backbone_lr_factor = 1.0
+    cfg.lr_multiplier.warmup_iters = 10
+    save_config(cfg, config)
+
+    def run(output, *arguments):
+        return main(["train", *run.arguments(output, *arguments)])
+
+    run.arguments = lambda output, *rest: [
+        "--config-file",
+        str(config),
+        f"train.output_dir={output}",
+        *map(str, rest),
+    ]
+    return run
+
+
+@pytest.fixture(scope="session")
+def base_run(train, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs") / "base"
+    assert train(folder, "train.max_iter=300") == 0
+    return folder
+
+
+@pytest.fixture(scope="session")
+def iou_run(train, base_run):
+    """IoU-Net on the frozen `base_run`."""
+    folder = base_run.with_name("iou")
+    start = f"train.init_checkpoint={base_run / 'model_final.pth'}"
+    assert train(folder, "--methods", "iou_net,freeze", start, "train.max_iter=300") == 0
+    return folder
+
+
+@pytest.fixture(scope="session")
+def plus_run(train, base_run):
+    """The recommended recipe on the frozen `base_run`."""
+    folder = base_run.with_name("plus")
+    start = f"train.init_checkpoint={base_run / 'model_final.pth'}"
+    assert train(folder, "--methods", "iou_net_plus,freeze", start, "train.max_iter=200") == 0
+    return folder

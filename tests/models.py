@@ -36,6 +36,7 @@ def make_batch(objects=(4, 2), classes=CLASSES):
 @functools.cache
 def _tiny_config(kind):
     cfg = load_config(f"small/{kind}_R_18_FPN.py")
+    cfg.train.device = "cpu"
     slots_of(cfg.model).num_classes = CLASSES
     cfg.model.backbone.out_channels = 16
     cfg.model.backbone.bottom_up.stem.out_channels = 8

@@ -183,3 +183,13 @@ def test_every_config_survives_saving(tmp_path, name):
     assert model.selection.suppression.decay == "linear"
     schedule = build(reloaded, "lr_multiplier")
     assert 0 <= schedule(1.0) < schedule(0.5) <= 1
+
+
+def test_bfloat16_gradients_on_a_single_column():
+    layer = tiny_model("retinanet").backbone.top_block.p7
+    x = torch.randn(4, 16, 2, 1).bfloat16()
+    with torch.autocast("cpu", torch.bfloat16):
+        (got,) = torch.autograd.grad(layer(x).sum(), layer.weight)
+    wanted = torch.zeros_like(got)
+    wanted[:, :, 1:, 1] = x.float().sum(0)[..., 0]  # the other taps see only padding
+    torch.testing.assert_close(got, wanted)

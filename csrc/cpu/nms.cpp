@@ -47,9 +47,11 @@ void for_each_group(const Tensor& box_tensor, const Tensor& group_tensor, const 
   const float* coordinates = boxes.const_data_ptr<float>();
   std::vector<int64_t> order(boxes.size(0)), starts;
   std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(), [&](auto a, auto b) { return group_of[a] < group_of[b]; });
+  std::stable_sort(order.begin(), order.end(),
+                   [&](auto a, auto b) { return group_of[a] < group_of[b]; });
   for (size_t i = 0; i <= order.size(); ++i)
-    if (i == 0 || i == order.size() || group_of[order[i]] != group_of[order[i - 1]]) starts.push_back(i);
+    if (i == 0 || i == order.size() || group_of[order[i]] != group_of[order[i - 1]])
+      starts.push_back(i);
   for_each_task<Group>(starts.size() - 1, [&](int64_t task, Group& group) {
     group.index.assign(order.begin() + starts[task], order.begin() + starts[task + 1]);
     run(group, coordinates);
@@ -68,22 +70,24 @@ Tensor nms_leaders(Tensor boxes, Tensor key_tensor, Tensor groups, double thresh
     group.gather(coordinates);
     const int count = group.size();
     std::vector<int> claimed(count, -1);
-    with_simd(isa, [&group, count, by = claimed.data(), limit = float(threshold)](auto) ALWAYS_INLINE {
-      const float* overlap = group.overlap.data();
-      for (int i = 0; i < count; ++i) {
-        if (by[i] >= 0) continue;
-        by[i] = i;
-        group.measure(i, i + 1, count);
-        for (int j = i + 1; j < count; ++j) by[j] = (by[j] < 0) & (overlap[j] > limit) ? i : by[j];
-      }
-    });
+    with_simd(isa,
+              [&group, count, by = claimed.data(), limit = float(threshold)](auto) ALWAYS_INLINE {
+                const float* overlap = group.overlap.data();
+                for (int i = 0; i < count; ++i) {
+                  if (by[i] >= 0) continue;
+                  by[i] = i;
+                  group.measure(i, i + 1, count);
+                  for (int j = i + 1; j < count; ++j)
+                    by[j] = (by[j] < 0) & (overlap[j] > limit) ? i : by[j];
+                }
+              });
     for (int i = 0; i < count; ++i) leaders[group.index[i]] = group.index[claimed[i]];
   });
   return result;
 }
 
-Tensor soft_nms(Tensor boxes, Tensor score_tensor, std::optional<Tensor> guide_tensor, Tensor groups,
-                double threshold, bool gaussian, double sigma, double min_score) {
+Tensor soft_nms(Tensor boxes, Tensor score_tensor, std::optional<Tensor> guide_tensor,
+                Tensor groups, double threshold, bool gaussian, double sigma, double min_score) {
   const Isa isa = choose_isa();
   const bool guided = guide_tensor.has_value();
   const Tensor scores = checked_column(score_tensor, boxes, ScalarType::Float);

@@ -33,7 +33,10 @@ struct View {
 
   explicit View(const Tensor& t)
       : data(static_cast<T*>(t.data_ptr())),
-        image(t.stride(0)), channel(t.stride(1)), row(t.stride(2)), column(t.stride(3)) {}
+        image(t.stride(0)),
+        channel(t.stride(1)),
+        row(t.stride(2)),
+        column(t.stride(3)) {}
 
   Strided<T> line(int64_t n, int64_t c, int y = 0, int x = 0) const {
     return {data + n * image + c * channel + y * row + x * column, column, channel};
@@ -45,7 +48,8 @@ template <class T>
 Cells<const T> stage(Isa isa, const View<const T>& map, int64_t image, Window window,
                      Channels channels, Scratch<T>& scratch) {
   const int columns = window.columns.size();
-  const Cells<T> cells{scratch.get(window.area() * kBlock), window, int64_t(columns) * kBlock, kBlock};
+  const Cells<T> cells{scratch.get(window.area() * kBlock), window, int64_t(columns) * kBlock,
+                       kBlock};
   if (channels.count < kBlock) std::fill_n(cells.data, window.area() * kBlock, T(0));
   for (int y = window.rows.begin; y < window.rows.end; ++y)
     copy_matrix<T, T>(isa, map.line(image, channels.first, y, window.columns.begin),
@@ -92,8 +96,10 @@ void read_boxes(const PoolingArguments& arguments, const Plan<Sum<T>>& plan, con
     if (in_place) {
       const int64_t chunk = std::clamp<int64_t>(plan.boxes.size() / 64, 1, 16);
       for (const Box* box = run.first; box != run.last; box = tasks.back().boxes.last)
-        tasks.push_back({{box, box + std::min<int64_t>(chunk, run.last - box)}, whole,
-                         {0, int(plan.channels)}, true});
+        tasks.push_back({{box, box + std::min<int64_t>(chunk, run.last - box)},
+                         whole,
+                         {0, int(plan.channels)},
+                         true});
     } else if (whole.area() < 2 * separate_area) {  // long rows stream about twice as fast
       add_staged(run, whole);
     } else {
@@ -132,12 +138,14 @@ Tensor pool(Of<T>, const PoolingArguments& arguments) {
   prefer_huge_pages(output);
   const View<T> out(output);
   const int bins = plan.height * plan.width;
-  read_boxes<T>(arguments, plan, [&](const Box& box, Cells<const T> cells, Channels channels, Workspace<T>& workspace) {
-    Sum<T>* tile = workspace.tile.get(bins * channels.padded());
-    pool_box(plan, box, cells, channels.padded(), tile, workspace.strip);
-    copy_matrix<Sum<T>, T>(plan.isa, {tile, channels.padded(), 1},
-                           out.line(box.index, channels.first), bins, channels.count);
-  });
+  read_boxes<T>(
+      arguments, plan,
+      [&](const Box& box, Cells<const T> cells, Channels channels, Workspace<T>& workspace) {
+        Sum<T>* tile = workspace.tile.get(bins * channels.padded());
+        pool_box(plan, box, cells, channels.padded(), tile, workspace.strip);
+        copy_matrix<Sum<T>, T>(plan.isa, {tile, channels.padded(), 1},
+                               out.line(box.index, channels.first), bins, channels.count);
+      });
   return output;
 }
 
@@ -148,10 +156,13 @@ Tensor box_grad(Of<T>, const Tensor& grad_tensor, const PoolingArguments& argume
   const View<const T> grad(grad_tensor);
   const int64_t count = plan.boxes.size(), blocks = (plan.channels + kBlock - 1) / kBlock;
   std::vector<std::array<Real, 4>> parts(count * blocks);
-  read_boxes<T>(arguments, plan, [&](const Box& box, Cells<const T> cells, Channels channels, Workspace<T>& workspace) {
-    parts[box.index * blocks + channels.first / kBlock] = differentiate_box(
-        plan, box, cells, channels.padded(), gradient_tile(plan, grad, box, channels, workspace));
-  });
+  read_boxes<T>(
+      arguments, plan,
+      [&](const Box& box, Cells<const T> cells, Channels channels, Workspace<T>& workspace) {
+        parts[box.index * blocks + channels.first / kBlock] =
+            differentiate_box(plan, box, cells, channels.padded(),
+                              gradient_tile(plan, grad, box, channels, workspace));
+      });
   const Tensor result = torch::stable::new_zeros(arguments.rois, {count, 5});
   Real* sums = result.mutable_data_ptr<Real>();
   for (int64_t part = 0; part < count * blocks; ++part)
@@ -162,7 +173,8 @@ Tensor box_grad(Of<T>, const Tensor& grad_tensor, const PoolingArguments& argume
 // Each task owns a band of rows and a block of channels. It adds its boxes up in a fixed order,
 // in full precision, and writes the band once: no atomics, and no separate pass to clear it.
 template <class T>
-std::vector<Tensor> feature_grad(Of<T>, const Tensor& grad_tensor, const PoolingArguments& arguments) {
+std::vector<Tensor> feature_grad(Of<T>, const Tensor& grad_tensor,
+                                 const PoolingArguments& arguments) {
   using Real = Sum<T>;
   constexpr int kBandRows = 16;
   struct Task {
@@ -179,7 +191,8 @@ std::vector<Tensor> feature_grad(Of<T>, const Tensor& grad_tensor, const Pooling
     for (int64_t image = 0; image < map.size(0) && columns > 0; ++image)
       for (int64_t first = 0; first < plan.channels; first += kBlock)
         for (int top = 0; top < rows; top += kBandRows)
-          tasks.push_back({int64_t(results.size()), image,
+          tasks.push_back({int64_t(results.size()),
+                           image,
                            {{top, std::min(top + kBandRows, rows)}, {0, columns}},
                            block_at(first, plan.channels)});
     results.push_back(empty_gradient(map));
@@ -190,11 +203,13 @@ std::vector<Tensor> feature_grad(Of<T>, const Tensor& grad_tensor, const Pooling
   for_each_task<Workspace<T>>(tasks.size(), [&](int64_t index, Workspace<T>& workspace) {
     const auto& [level, image, band, channels] = tasks[index];
     const int columns = band.columns.size();
-    const Cells<Real> sums{workspace.band.get(band.area() * kBlock), band, int64_t(columns) * kBlock, kBlock};
+    const Cells<Real> sums{workspace.band.get(band.area() * kBlock), band,
+                           int64_t(columns) * kBlock, kBlock};
     std::fill_n(sums.data, band.area() * kBlock, 0);
     for (const Box& box : plan.on_map(level, image))
       if (box.window.rows.meets(band.rows))
-        spread_box(plan, box, sums, gradient_tile(plan, grad, box, channels, workspace), workspace.strip);
+        spread_box(plan, box, sums, gradient_tile(plan, grad, box, channels, workspace),
+                   workspace.strip);
     for (int y = band.rows.begin; y < band.rows.end; ++y)
       copy_matrix<Real, T>(plan.isa, {sums.at(y, 0), kBlock, 1},
                            maps[level].line(image, channels.first, y), columns, channels.count);

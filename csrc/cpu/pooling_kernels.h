@@ -7,8 +7,6 @@
 
 #include "pooling_plan.h"
 
-#define UNROLLED _Pragma("GCC unroll 32")
-
 namespace iou_d2 {
 
 constexpr int kBlock = 64;
@@ -34,22 +32,26 @@ struct Block {
 
   template <class T>
   ALWAYS_INLINE void add(Real weight, const T* from) {
-    UNROLLED for (int k = 0; k < kVectors; ++k) vectors[k] += weight * S::load(from + k * S::kLanes);
+#pragma GCC unroll 32
+    for (int k = 0; k < kVectors; ++k) vectors[k] += weight * S::load(from + k * S::kLanes);
   }
 
   ALWAYS_INLINE void add_to(Real* to, Real weight) const {
-    UNROLLED for (int k = 0; k < kVectors; ++k, to += S::kLanes)
+#pragma GCC unroll 32
+    for (int k = 0; k < kVectors; ++k, to += S::kLanes)
       S::store(to, S::load(to) + weight * vectors[k]);
   }
 
   ALWAYS_INLINE void store(Real* to) const {
-    UNROLLED for (int k = 0; k < kVectors; ++k) S::store(to + k * S::kLanes, vectors[k]);
+#pragma GCC unroll 32
+    for (int k = 0; k < kVectors; ++k) S::store(to + k * S::kLanes, vectors[k]);
   }
 
   // Still to be summed over lanes.
   ALWAYS_INLINE typename S::Vec dot(const Real* other) const {
     typename S::Vec sum = {};
-    UNROLLED for (int k = 0; k < kVectors; ++k) sum += vectors[k] * S::load(other + k * S::kLanes);
+#pragma GCC unroll 32
+    for (int k = 0; k < kVectors; ++k) sum += vectors[k] * S::load(other + k * S::kLanes);
     return sum;
   }
 };
@@ -77,7 +79,8 @@ void pool_box(const Plan<Real>& plan, const Box& box, Cells<const T> cells, int6
         for (int64_t c = 0; c < channels; c += kBlock) {
           B sum;
           for (int i = 0; i < columns.size(); ++i)
-            sum.add(weights[columns.offset + i], strip + (columns.begin - across.begin + i) * channels + c);
+            sum.add(weights[columns.offset + i],
+                    strip + (columns.begin - across.begin + i) * channels + c);
           sum.store(tile + (row * width + column) * channels + c);
         }
       }
@@ -105,7 +108,8 @@ void spread_box(const Plan<Real>& plan, const Box& box, Cells<Real> cells, const
         B grad;
         grad.add(1, tile + (row * width + column) * kBlock);
         for (int i = 0; i < columns.size(); ++i)
-          grad.add_to(strip + (columns.begin - across.begin + i) * kBlock, weights[columns.offset + i]);
+          grad.add_to(strip + (columns.begin - across.begin + i) * kBlock,
+                      weights[columns.offset + i]);
       }
       for (int x = 0; x < across.size(); ++x) {
         B grad;

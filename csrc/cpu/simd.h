@@ -66,8 +66,8 @@ template <class Real, int Bytes>
 struct Simd {
   static constexpr int kLanes = Bytes / sizeof(Real);
   using Vec = typename VectorOf<Real, kLanes>::type;
-  using Bits = typename VectorOf<std::conditional_t<sizeof(Real) == 8, uint64_t, uint32_t>,
-                                 kLanes>::type;
+  using Bits =
+      typename VectorOf<std::conditional_t<sizeof(Real) == 8, uint64_t, uint32_t>, kLanes>::type;
   using Shorts = typename VectorOf<uint16_t, kLanes>::type;
 
   template <class T>

@@ -18,7 +18,8 @@ namespace iou_d2 {
 
 // Runs `blocks` blocks of kThreads on the device of `on`, in its current stream.
 template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), const Tensor& on, int64_t blocks, Arguments... arguments) {
+void launch(void (*kernel)(Parameters...), const Tensor& on, int64_t blocks,
+            Arguments... arguments) {
   if (blocks == 0) return;
   STD_TORCH_CHECK(blocks <= INT32_MAX, "the input is too large for one launch");
   const torch::stable::accelerator::DeviceGuard guard(on.get_device_index());

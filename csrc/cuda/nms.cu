@@ -25,8 +25,10 @@ struct Sorted {
     int low = position + 1, high = count;
     while (low < high) {
       const int middle = low + (high - low) / 2;
-      if (groups[order[middle]] == group) low = middle + 1;
-      else high = middle;
+      if (groups[order[middle]] == group)
+        low = middle + 1;
+      else
+        high = middle;
     }
     return low;
   }
@@ -42,7 +44,8 @@ __global__ void sort_boxes(Sorted sorted, const float* keys) {
   int position = 0;
   for (int j = 0; j < sorted.count; ++j) {
     const float other = keys ? ordered(keys[j]) : 0;
-    position += sorted.groups[j] == group ? other > key || (other == key && j < i) : sorted.groups[j] < group;
+    position += sorted.groups[j] == group ? other > key || (other == key && j < i)
+                                          : sorted.groups[j] < group;
   }
   sorted.order[position] = i;
 }
@@ -51,14 +54,16 @@ __global__ void find_leaders(Sorted sorted, float threshold, int64_t* leaders) {
   const int begin = blockIdx.x, end = sorted.end_of_group(begin);
   if (begin == end) return;
   // A box leads itself until another claims it.
-  for (int j = begin + threadIdx.x; j < end; j += kThreads) leaders[sorted.order[j]] = sorted.order[j];
+  for (int j = begin + threadIdx.x; j < end; j += kThreads)
+    leaders[sorted.order[j]] = sorted.order[j];
   for (int i = begin; i < end; ++i) {
     __syncthreads();
     const int pick = sorted.order[i];
     if (leaders[pick] != pick) continue;
     for (int j = i + 1 + threadIdx.x; j < end; j += kThreads) {
       const int other = sorted.order[j];
-      if (leaders[other] == other && overlap_of(sorted.box(i), sorted.box(j)) > threshold) leaders[other] = pick;
+      if (leaders[other] == other && overlap_of(sorted.box(i), sorted.box(j)) > threshold)
+        leaders[other] = pick;
     }
   }
 }
@@ -89,7 +94,8 @@ __device__ int best_position(int begin, int end, const Key& key) {
 }
 
 // `live` holds each position's current score, and NaN once it is picked.
-__global__ void decay_scores(Sorted sorted, const float* scores, const float* guide, Decay decay, float* live, float* decayed) {
+__global__ void decay_scores(Sorted sorted, const float* scores, const float* guide, Decay decay,
+                             float* live, float* decayed) {
   const int begin = blockIdx.x, end = sorted.end_of_group(begin);
   if (begin == end) return;
   for (int j = begin + threadIdx.x; j < end; j += kThreads) {
@@ -99,12 +105,15 @@ __global__ void decay_scores(Sorted sorted, const float* scores, const float* gu
   while (true) {
     __syncthreads();
     const int pick = best_position(begin, end, [&](int j) {
-      return !(live[j] >= decay.min_score) ? NAN : guide ? ordered(guide[sorted.order[j]]) : live[j];
+      return !(live[j] >= decay.min_score) ? NAN
+             : guide                       ? ordered(guide[sorted.order[j]])
+                                           : live[j];
     });
     if (pick < 0) return;
     const Corners box = sorted.box(pick);
     const int donor = !guide ? -1 : best_position(begin, end, [&](int j) {
-      return live[j] > live[pick] && overlap_of(box, sorted.box(j)) > decay.threshold ? live[j] : NAN;
+      return live[j] > live[pick] && overlap_of(box, sorted.box(j)) > decay.threshold ? live[j]
+                                                                                      : NAN;
     });
     if (threadIdx.x == 0) {
       decayed[sorted.order[pick]] = live[donor < 0 ? pick : donor];
@@ -112,7 +121,8 @@ __global__ void decay_scores(Sorted sorted, const float* scores, const float* gu
       live[pick] = NAN;
     }
     __syncthreads();
-    for (int j = begin + threadIdx.x; j < end; j += kThreads) live[j] *= decay.factor(overlap_of(box, sorted.box(j)));
+    for (int j = begin + threadIdx.x; j < end; j += kThreads)
+      live[j] *= decay.factor(overlap_of(box, sorted.box(j)));
   }
 }
 
@@ -127,8 +137,9 @@ struct Sorting {
       : boxes(checked_boxes(given_boxes)),
         groups(checked_column(given_groups, boxes, ScalarType::Long)),
         order(torch::stable::new_empty(boxes, {boxes.size(0)}, ScalarType::Int)),
-        sorted{static_cast<const Corners*>(boxes.data_ptr()), static_cast<const int64_t*>(groups.data_ptr()),
-               static_cast<int*>(order.data_ptr()), int(boxes.size(0))} {
+        sorted{static_cast<const Corners*>(boxes.data_ptr()),
+               static_cast<const int64_t*>(groups.data_ptr()), static_cast<int*>(order.data_ptr()),
+               int(boxes.size(0))} {
     launch(sort_boxes, boxes, (boxes.size(0) + kThreads - 1) / kThreads, sorted, keys);
   }
 };
@@ -137,17 +148,20 @@ Tensor nms_leaders(Tensor boxes, Tensor key_tensor, Tensor groups, double thresh
   const Tensor keys = checked_column(key_tensor, boxes, ScalarType::Float);
   const Sorting sorting(boxes, groups, floats(keys));
   const Tensor leaders = torch::stable::new_empty(boxes, {boxes.size(0)}, ScalarType::Long);
-  launch(find_leaders, boxes, boxes.size(0), sorting.sorted, float(threshold), static_cast<int64_t*>(leaders.data_ptr()));
+  launch(find_leaders, boxes, boxes.size(0), sorting.sorted, float(threshold),
+         static_cast<int64_t*>(leaders.data_ptr()));
   return leaders;
 }
 
-Tensor soft_nms(Tensor boxes, Tensor score_tensor, std::optional<Tensor> guide_tensor, Tensor groups,
-                double threshold, bool gaussian, double sigma, double min_score) {
+Tensor soft_nms(Tensor boxes, Tensor score_tensor, std::optional<Tensor> guide_tensor,
+                Tensor groups, double threshold, bool gaussian, double sigma, double min_score) {
   const Tensor scores = checked_column(score_tensor, boxes, ScalarType::Float);
   const Tensor guide = checked_column(guide_tensor.value_or(scores), boxes, ScalarType::Float);
   const Sorting sorting(boxes, groups, nullptr);
-  const Tensor live = torch::stable::empty_like(scores), decayed = torch::stable::empty_like(scores);
-  launch(decay_scores, boxes, boxes.size(0), sorting.sorted, floats(scores), guide_tensor ? floats(guide) : nullptr,
+  const Tensor live = torch::stable::empty_like(scores),
+               decayed = torch::stable::empty_like(scores);
+  launch(decay_scores, boxes, boxes.size(0), sorting.sorted, floats(scores),
+         guide_tensor ? floats(guide) : nullptr,
          Decay{float(threshold), float(sigma), float(min_score), gaussian},
          static_cast<float*>(live.data_ptr()), static_cast<float*>(decayed.data_ptr()));
   return decayed;

@@ -13,12 +13,19 @@ struct Of {};
 
 template <class T>
 Pyramid<T> describe(const std::vector<Tensor>& tensors, const std::vector<double>& scales) {
-  STD_TORCH_CHECK(tensors.size() <= kMaxLevels, "a GPU pools at most ", kMaxLevels, " levels in a call");
+  STD_TORCH_CHECK(tensors.size() <= kMaxLevels, "a GPU pools at most ", kMaxLevels,
+                  " levels in a call");
   Pyramid<T> pyramid{{}, int(tensors.size()), tensors[0].size(0), tensors[0].size(1)};
   for (int level = 0; level < pyramid.levels; ++level) {
     const Tensor& t = tensors[level];
-    pyramid.maps[level] = {static_cast<T*>(t.data_ptr()), t.stride(0), t.stride(1), t.stride(2), t.stride(3),
-                           int(t.size(2)), int(t.size(3)), scales[level]};
+    pyramid.maps[level] = {static_cast<T*>(t.data_ptr()),
+                           t.stride(0),
+                           t.stride(1),
+                           t.stride(2),
+                           t.stride(3),
+                           int(t.size(2)),
+                           int(t.size(3)),
+                           scales[level]};
   }
   return pyramid;
 }
@@ -48,14 +55,16 @@ class Planned {
     plan.slopes = with_slopes ? allocate<Slopes<Real>>(places) : nullptr;
     const Tensor levels = torch::stable::contiguous(arguments.levels);
     launch(plan_boxes<T, Real>, rois_, (bins + kThreads - 1) / kThreads, pyramid, plan,
-           static_cast<const Real*>(rois_.data_ptr()), static_cast<const int64_t*>(levels.data_ptr()),
-           int(arguments.sampling_ratio), arguments.aligned);
+           static_cast<const Real*>(rois_.data_ptr()),
+           static_cast<const int64_t*>(levels.data_ptr()), int(arguments.sampling_ratio),
+           arguments.aligned);
   }
 
  private:
   template <class Item>
   Item* allocate(int64_t count) {
-    owners_.push_back(torch::stable::new_empty(rois_, {count * int64_t(sizeof(Item))}, ScalarType::Byte));
+    owners_.push_back(
+        torch::stable::new_empty(rois_, {count * int64_t(sizeof(Item))}, ScalarType::Byte));
     return static_cast<Item*>(owners_.back().data_ptr());
   }
 
@@ -67,7 +76,8 @@ template <class T>
 Tensor pool(Of<T>, const PoolingArguments& arguments) {
   const Planned<T> planned(arguments, false);
   const int64_t boxes = planned.plan.boxes, channels = arguments.channels();
-  const Tensor output = torch::stable::new_empty(arguments.features[0], {boxes, channels, arguments.height, arguments.width});
+  const Tensor output = torch::stable::new_empty(
+      arguments.features[0], {boxes, channels, arguments.height, arguments.width});
   launch(pool_boxes<T, Sum<T>>, output, boxes * ((channels + kTileChannels - 1) / kTileChannels),
          planned.pyramid, planned.plan, static_cast<T*>(output.data_ptr()));
   return output;
@@ -82,7 +92,8 @@ std::vector<Tensor> feature_grad(Of<T>, const Tensor& grad, const PoolingArgumen
   const Pyramid<T> pyramid = describe<T>(results, arguments.scales);
   int64_t blocks = 0;
   for (int level = 0; level < pyramid.levels; ++level) blocks += blocks_of_level(pyramid, level);
-  launch(gather_feature_grad<T, Sum<T>>, grad, blocks, pyramid, planned.plan, static_cast<const T*>(by_bin.data_ptr()));
+  launch(gather_feature_grad<T, Sum<T>>, grad, blocks, pyramid, planned.plan,
+         static_cast<const T*>(by_bin.data_ptr()));
   return results;
 }
 
@@ -90,7 +101,7 @@ template <class T>
 Tensor box_grad(Of<T>, const Tensor& grad, const PoolingArguments& arguments) {
   const Planned<T> planned(arguments, true);
   const Tensor by_bin = torch::stable::contiguous(grad, MemoryFormat::ChannelsLast);
-  const Tensor result = torch::stable::new_empty(arguments.rois, {planned.plan.boxes, 5});
+  const Tensor result = torch::stable::new_empty(arguments.rois, arguments.rois.sizes());
   launch(differentiate_boxes<T, Sum<T>>, grad, planned.plan.boxes, planned.pyramid, planned.plan,
          static_cast<const T*>(by_bin.data_ptr()), static_cast<Sum<T>*>(result.data_ptr()));
   return result;

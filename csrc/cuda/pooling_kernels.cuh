@@ -105,7 +105,8 @@ __global__ void pool_boxes(Pyramid<const T> pyramid, DevicePlan<Real> plan, T* o
   __shared__ Real tile[kTileChannels][kTileBins];
   const int64_t chunks = (pyramid.channels + kTileChannels - 1) / kTileChannels;
   const int64_t box = blockIdx.x / chunks, first = blockIdx.x % chunks * kTileChannels;
-  const int channels = pyramid.channels - first < kTileChannels ? pyramid.channels - first : kTileChannels;
+  const int channels =
+      pyramid.channels - first < kTileChannels ? pyramid.channels - first : kTileChannels;
   const Placement placement = plan.placements[box];
   const Map<const T> map = pyramid.maps[placement.level];
   const Side<Real> rows = plan.side(box, true), columns = plan.side(box, false);
@@ -199,7 +200,8 @@ __global__ void gather_feature_grad(Pyramid<T> pyramid, DevicePlan<Real> plan, c
 
 // A block for each box. `grad` is [R, bins, C], and `result` [R, 5].
 template <class T, class Real>
-__global__ void differentiate_boxes(Pyramid<const T> pyramid, DevicePlan<Real> plan, const T* grad, Real* result) {
+__global__ void differentiate_boxes(Pyramid<const T> pyramid, DevicePlan<Real> plan, const T* grad,
+                                    Real* result) {
   __shared__ Real edges[4][kThreads];
   const int64_t box = blockIdx.x, bins = plan.height * plan.width, channels = pyramid.channels;
   const Placement placement = plan.placements[box];

@@ -77,7 +77,8 @@ def _timings(comparison: Comparison, recipe: Recipe, seed: int) -> dict[str, lis
 
 def _table(rows: dict[str, dict[str, list[float]]]) -> str:
     """Changes are against the first set, seed by seed."""
-    first, lines = next(iter(rows.values()))["AP"], []
+    first = next(iter(rows.values()))["AP"]
+    lines: list[list[str]] = []
     for text, row in rows.items():
         means = {key: statistics.mean(values) for key, values in row.items()}
         changes = [ours - theirs for ours, theirs in zip(row["AP"], first, strict=True)]

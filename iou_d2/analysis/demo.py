@@ -21,13 +21,15 @@ _SIDE = 128
 _VARIANTS = {"plain NMS": "", "+ guided NMS": "iou_nms", "+ refinement": "iou_nms,refine"}
 
 
-def run_demo(output: Path, steps: int) -> None:
+def run_demo(output: Path, steps: int, images: int) -> None:
     runs = (RunFolder(output / ("run" if k == 1 else f"run_{k}")) for k in count(1))
     folder = next(run for run in runs if not run.path.exists())
     logger.info(f"Generating images in {output / 'data'}")
+    train_json = generate(output / "data", "train", images, seed=0, side=_SIDE)
+    val_json = generate(output / "data", "val", max(1, images // 8), seed=1, side=_SIDE)
     settings = [
-        f"data.train_json={generate(output / 'data', 'train', 800, seed=0, side=_SIDE)}",
-        f"data.val_json={generate(output / 'data', 'val', 100, seed=1, side=_SIDE)}",
+        f"data.train_json={train_json}",
+        f"data.val_json={val_json}",
         f"dataloader.train.mapper.augmentations.0.short_edge_length={_SIDE}",
         f"dataloader.test.mapper.augmentations.0.short_edge_length={_SIDE}",
         "model.roi_heads.batch_size_per_image=64",

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from ..data.loaders import prefetched
 from ..engine.evaluation import inferring, to_results
 from ..engine.scoring import score
 from ..modeling import GradientAscent, Suppression
-from ..modeling.boxes import iou
+from ..modeling.boxes import class_iou
 from ..modeling.detector import Detector
 from .head_probes import HeadProbes
 
@@ -46,7 +47,7 @@ class Scene(NamedTuple):
 
 def best_fit(boxes: Tensor, classes: Tensor, target: Instances) -> Tensor:
     """[boxes, objects] IoUs, and 0 between different classes."""
-    return iou(boxes[:, None], target.gt_boxes.tensor) * (classes[:, None] == target.gt_classes)
+    return class_iou(boxes, classes, target.gt_boxes.tensor, target.gt_classes)
 
 
 def _highest(overlaps: Tensor, dim: int) -> Tensor:
@@ -132,29 +133,26 @@ class Localisation:
     def _step(self, scene: Scene, start: Instances) -> None:
         """Moves the plain detections step by step, in each way that the model has."""
         selection, heads = self.model.selection, getattr(self.model, "roi_heads", None)
-        branch, moves = selection.iou_branch, {}
-        if branch:
-            refiners = {
-                "gradient ascent": selection.refiner
-                if isinstance(selection.refiner, GradientAscent)
-                else GradientAscent()
-            }
-            for name, refiner in refiners.items():
-                one = replace(refiner, steps=1)
-                moves[name] = lambda x, one=one: (
-                    selection.assess(scene.features, [x], one)[0].pred_boxes.tensor
-                )
-        if heads:
-            last = heads.stages[-1]
-            moves["repeated regression"] = lambda x: last.regress(
-                x.pred_boxes.tensor,
-                heads.predict(last, scene.features, [x.pred_boxes.tensor]).deltas,
-                x.pred_classes,
-            )
-        for name, move in moves.items():
+        ascent = replace(selection.refiner or GradientAscent(), steps=1)
+
+        def regress(x: Instances) -> Tensor:
+            assert heads is not None
+            deltas = heads.predict(heads.stages[-1], scene.features, [x.pred_boxes.tensor]).deltas
+            return heads.stages[-1].regress(x.pred_boxes.tensor, deltas, x.pred_classes)
+
+        def assess(x: Instances, **how: Any) -> Tensor:
+            return selection.assess(scene.features, [x], **how)[0].pred_boxes.tensor
+
+        branch = selection.iou_branch
+        moves: dict[str, Any] = {
+            "gradient ascent": branch and partial(assess, refiner=ascent),
+            "repeated regression": heads and regress,
+            "edge offsets": branch and branch.head.offset_pred and partial(assess, move_edges=True),
+        }
+        for name in filter(moves.get, moves):
             current = Instances(start.image_size, **start.get_fields())
             for step in range(1, STEPS + 1):
-                current.pred_boxes = Boxes(move(current))
+                current.pred_boxes = Boxes(moves[name](current))
                 self._keep(("steps", name, step), scene, current)
 
     def _add_example(self, scene: Scene, before: Instances, after: Instances) -> None:

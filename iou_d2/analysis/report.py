@@ -2,7 +2,7 @@
 
 import base64
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from html import escape
 from pathlib import Path
@@ -25,7 +25,7 @@ from .localisation import Example, Localisation
 logger = logging.getLogger(__name__)
 
 # key in the numbers -> title, how to read it, and how to draw it
-_FIGURES = {
+_FIGURES: dict[str, tuple[str, str, Callable[[dict], bytes]]] = {
     "ap_by_threshold": (
         "AP by IoU threshold",
         "Tighter boxes raise the right end of the curve.",
@@ -33,7 +33,8 @@ _FIGURES = {
     ),
     "confidence": (
         "Confidence against true IoU",
-        "Boxes before NMS whose true IoU is above 0.5. The higher r, the better that number tells a tight box from a loose one.",
+        "Boxes before NMS whose true IoU is above 0.5. The higher r, the better that number tells "
+        "a tight box from a loose one.",
         plots.confidence_clouds,
     ),
     "recall_by_threshold": (
@@ -43,7 +44,8 @@ _FIGURES = {
     ),
     "ap_by_step": (
         "AP by refinement step",
-        "Each starts from the detections of plain NMS. Scores stay as they are, and no box stops early.",
+        "Each starts from the detections of plain NMS. Scores stay as they are, and no box stops "
+        "early.",
         partial(plots.lines, x_label="steps", y_label="AP"),
     ),
     "stage_histograms": (
@@ -63,7 +65,8 @@ _FIGURES = {
     ),
     "sampled_negatives": (
         "IoU of sampled negatives",
-        "If the curves differ much, iou_balanced would train on harder negatives than random sampling does.",
+        "If the curves differ much, iou_balanced would train on harder negatives than random "
+        "sampling does.",
         partial(
             plots.lines, x_label="IoU with the nearest object", y_label="share of negatives, %"
         ),
@@ -78,7 +81,8 @@ _FIGURES = {
 _STYLE = """
 body { font: 16px/1.45 system-ui, sans-serif; margin: 2rem auto; max-width: 72rem; padding: 0 1rem;
        color: #222; background: white }
-.figures { display: grid; gap: 1rem 2.5rem; grid-template-columns: repeat(auto-fill, minmax(min(26rem, 100%), 1fr)) }
+.figures { display: grid; gap: 1rem 2.5rem;
+           grid-template-columns: repeat(auto-fill, minmax(min(26rem, 100%), 1fr)) }
 h1 { overflow-wrap: anywhere } h2 { font-size: 1.15rem; margin-bottom: 0 }
 p { color: #555; margin-top: .3rem } img { max-width: 100% }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
@@ -126,7 +130,8 @@ def examples_picture(examples: Sequence[Example], count: int) -> np.ndarray:
 
 
 def _image(content: bytes, kind: str, description: str) -> str:
-    return f'<img alt="{escape(description)}" src="data:image/{kind};base64,{base64.b64encode(content).decode()}">'
+    source = f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+    return f'<img alt="{escape(description)}" src="{source}">'
 
 
 def _table(headers: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
@@ -143,7 +148,8 @@ def _page(title: str, source: str, numbers: dict[str, Any], examples: Sequence[E
         [name, *(values[key] for key in HEADLINE)] for name, values in numbers["metrics"].items()
     ]
     figures = "".join(
-        f"<section><h2>{heading}</h2><p>{advice}</p>{_image(draw(numbers[key]), 'png', heading)}</section>"
+        f"<section><h2>{heading}</h2><p>{advice}</p>"
+        f"{_image(draw(numbers[key]), 'png', heading)}</section>"
         for key, (heading, advice, draw) in _FIGURES.items()
         if key in numbers
     )
@@ -152,15 +158,14 @@ def _page(title: str, source: str, numbers: dict[str, Any], examples: Sequence[E
     parts = [
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{escape(title)}</title>',
         f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style>',
-        f"<h1>{escape(title)}</h1><p>Measured on {numbers['images']} images of {escape(source)}.</p>",
+        f"<h1>{escape(title)}</h1>",
+        f"<p>Measured on {numbers['images']} images of {escape(source)}.</p>",
         _table(["", *HEADLINE], metrics),
         f'<div class="figures">{figures}</div>',
         f"<h2>AP by class</h2>{_table(['', *by_class['series']], rows)}",
     ]
     if examples:
         picture = cv2.imencode(".jpg", examples_picture(examples, 12))[1].tobytes()
-        parts.append(
-            "<h2>Before and after</h2><p>Objects spread evenly from the most improved to the least.</p>"
-        )
+        parts.append("<h2>Before and after</h2><p>From the most improved to the least.</p>")
         parts.append(_image(picture, "jpeg", "Boxes of plain NMS and of this model"))
     return "\n".join([*parts, "</html>\n"])

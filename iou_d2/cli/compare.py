@@ -19,7 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         required=True,
         metavar="SET",
-        help="one row, such as baseline, iou_net,freeze or 'cascade train.max_iter=3000'. Repeat it; the first row is the reference",
+        help="one row, such as baseline, iou_net,freeze or 'cascade train.max_iter=3000'. Repeat "
+        "it; the first row is the reference",
     )
     add("--seeds", type=_seeds, default=[0, 1], help="comma-separated (default: 0,1)")
     add(

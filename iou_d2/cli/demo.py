@@ -7,9 +7,10 @@ from pathlib import Path
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", type=Path, default=Path("output/demo"), metavar="DIR")
     parser.add_argument("--steps", type=int, default=400, help="training steps (default: 400)")
+    parser.add_argument("--images", type=int, default=800, help="training images (default: 800)")
 
 
 def run(args: argparse.Namespace) -> None:
     from ..analysis.demo import run_demo
 
-    run_demo(args.output, args.steps)
+    run_demo(args.output, args.steps, args.images)

@@ -31,6 +31,5 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"there are no images in {', '.join(map(str, args.images))}")
     thresh = args.picture_thresh if args.pictures else None
     if failures := predict_files(open_run(args), paths, args.output, thresh):
-        raise UserError(
-            f"{len(failures)} of {len(paths)} images were left out:{listing(failures, len(failures))}"
-        )
+        causes = listing(failures, limit=len(failures))
+        raise UserError(f"{len(failures)} of {len(paths)} images were left out:{causes}")

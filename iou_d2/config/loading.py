@@ -43,6 +43,7 @@ def load_config(
         # The detector's own optimiser was tuned for another job.
         recipes = get_config("common/optim.py")
         cfg.update(optimizer=recipes.AdamW, lr_multiplier=recipes.cosine)
+        cfg.optimizer.lr = 7e-4
     apply_overrides(cfg, overrides)
     return cfg
 

@@ -8,9 +8,9 @@ from detectron2.config import LazyCall as L
 from detectron2.layers import ShapeSpec
 from omegaconf import DictConfig
 
+from .. import method_table
 from .. import modeling as m
 from ..errors import UserError
-from .. import method_table
 from .nodes import plain, slots_of, target_of
 from .stock import adopt_model, share_test_settings
 
@@ -101,16 +101,15 @@ def _balanced_l1(model: DictConfig) -> None:
 def _iou_head(model: DictConfig) -> None:
     slots, channels = slots_of(model), model.backbone.out_channels
     if "roi_heads" in model:
-        features, pooler = plain(slots.box_in_features), plain(slots.box_pooler)
+        features, scales = plain(slots.box_in_features), plain(slots.box_pooler.scales)
     else:
         features = plain(model.head_in_features)[:3]
-        pooler = {"scales": [1 / stride for stride in model.anchor_generator.strides[:3]]}
-    kept = {key: pooler[key] for key in pooler if key == "scales" or key.startswith("canonical")}
+        scales = [1 / stride for stride in model.anchor_generator.strides[:3]]
     # The paper's 1024 units for its 256 channels; fewer on a narrow pyramid.
     width = 1024 if channels > 128 else 512
     branch = L(m.IoUBranch)(
         in_features=features,
-        pooler=L(m.PyramidPooler)(output_size=7, pooler_type="PrRoIPool", **kept),
+        pooler=L(m.PyramidPooler)(output_size=7, scales=scales, pooler_type="PrRoIPool"),
         head=L(m.IoUHead)(
             input_shape=L(ShapeSpec)(
                 channels=channels, height="${...pooler.output_size}", width="${.height}"
@@ -118,10 +117,23 @@ def _iou_head(model: DictConfig) -> None:
             num_classes="${...num_classes}",
             fc_dims=[width, width],
         ),
-        jitter=L(m.BoxJitter)(boxes_per_image=128, min_iou=0.5),
+        jitter=L(m.BoxJitter)(boxes_per_image=96, min_iou=0.5),
         loss_weight=1.0,
     )
     _fill(slots, "iou_branch", branch)
+
+
+def _edge_head(model: DictConfig) -> None:
+    branch = slots_of(model).iou_branch
+    if not branch.head.get("offsets"):
+        branch.context = 0.15
+        branch.head.update(conv_dims=[64, 32], fc_dims=[512], offsets=True)
+
+
+def _vote(model: DictConfig) -> None:
+    _fill(
+        slots_of(model), "voting", L(m.BoxVoting)(sharpness=8.0, iou_power=0.5, duplicate_iou=0.7)
+    )
 
 
 def _suppression(model: DictConfig) -> DictConfig:
@@ -162,6 +174,8 @@ _EDITS: dict[str, Callable[[DictConfig], Any]] = {
         _box_loss(model), "carl", L(m.ScoreWeightedRegression)(power=1.0, bias=0.2)
     ),
     "iou_head": _iou_head,
+    "edge_head": _edge_head,
+    "vote": _vote,
     "iou_nms": lambda model: _suppression(model).update(guided=True),
     "refine": _refine,
     "soft_nms": _soft_nms,

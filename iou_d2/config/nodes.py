@@ -54,7 +54,7 @@ def differences(before: dict, after: dict) -> list[str]:
 
 
 def build(cfg: DictConfig, key: str, **arguments: Any) -> Any:
-    """Instantiates `cfg[key]`, passing built-in containers, and further `arguments` by dotted key."""
+    """Instantiates `cfg[key]`, from built-in containers, with more `arguments` by dotted key."""
     try:
         tree = plain(OmegaConf.select(cfg, key))
         for dotted, value in arguments.items():

@@ -1,5 +1,6 @@
 """Turns Detectron2's own LazyConfigs into ours, with the same weights and results."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from detectron2.config import LazyCall as L
@@ -95,7 +96,7 @@ def adopt_model(model: DictConfig) -> None:
     _spell_out_shapes(model)
 
 
-def _swap(node: DictConfig, key: str, ours: dict[type, type]) -> None:
+def _swap(node: DictConfig, key: str, ours: Mapping[type, type]) -> None:
     target = target_of(node)
     if target in ours:
         node._target_ = ours[target]

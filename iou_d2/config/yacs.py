@@ -22,12 +22,12 @@ from .stock import SUPPORTED
 
 logger = logging.getLogger(__name__)
 
-_ARCHITECTURES = {
+_ARCHITECTURES: dict[str, list] = {
     "MODEL.META_ARCHITECTURE": ["GeneralizedRCNN", "RetinaNet"],
     "MODEL.BACKBONE.NAME": ["build_resnet_fpn_backbone", "build_retinanet_resnet_fpn_backbone"],
     "MODEL.ANCHOR_GENERATOR.NAME": ["DefaultAnchorGenerator"],
 }
-_RCNN_PARTS = {
+_RCNN_PARTS: dict[str, list] = {
     "MODEL.PROPOSAL_GENERATOR.NAME": ["RPN"],
     "MODEL.RPN.HEAD_NAME": ["StandardRPNHead"],
     "MODEL.ROI_HEADS.NAME": ["StandardROIHeads", "CascadeROIHeads"],

@@ -111,8 +111,9 @@ def _infer_images(
         frozenset((key, x["file_name"]) for key, x in images.items()) for images in fitting.values()
     }
     if len(readings) != 1:
+        cause = "several sources fit them" if readings else "no source fits them"
         raise UserError(
-            f"{path} has only image ids, and {'several sources fit them' if readings else 'no source fits them'}. "
+            f"{path} has only image ids, and {cause}. "
             "Give the COCO file that lists its images with --annotations."
         )
     source, images = fitting.popitem()

@@ -33,7 +33,7 @@ def generate(folder: Path, name: str, count: int, seed: int, side: int = 128) ->
             label = int(rng.integers(len(_SHAPES)))
             centre = (np.array(divmod(quarter, 2)) / 2 + rng.uniform(0.2, 0.3, 2)) * side
             outline = _outline(list(_SHAPES.values())[label], centre, side, rng)
-            colour = np.where(rng.permutation([0, 1, rng.integers(2)]), 230, 30) + rng.uniform(
+            colour = np.where(rng.permutation([0, 1, int(rng.integers(2))]), 230, 30) + rng.uniform(
                 -25, 25, 3
             )
             cv2.fillPoly(

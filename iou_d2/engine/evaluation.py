@@ -98,7 +98,7 @@ def evaluate(
             for x in found
         ]
         write_json(results_file, [row for row in rows if row["category_id"] is not None])
-    metrics = {}
+    metrics: dict[str, float] = {}
     for task in tasks:
         scores = score(dataset, results, task, plain(cfg.dataloader.evaluator.kpt_oks_sigmas))
         summary = scores.summary(class_names(dataset.categories))

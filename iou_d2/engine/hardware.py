@@ -40,7 +40,8 @@ def mixed_dtype(amp: DictConfig, device: torch.device, *, training: bool) -> tor
     key = "enabled" if training else "inference"
     if amp[key] not in (True, False, "auto") or amp.dtype not in (*_DTYPES, "auto"):
         raise UserError(
-            f"train.amp.{key} must be True, False or auto, and train.amp.dtype bfloat16, float16 or auto"
+            f"train.amp.{key} must be True, False or auto, and train.amp.dtype bfloat16, float16 "
+            "or auto"
         )
     on_gpu = device.type == "cuda"
     if not amp[key] or (amp[key] == "auto" and not (on_gpu or has_bfloat16(device))):

@@ -12,11 +12,13 @@ from detectron2.engine import HookBase
 from detectron2.utils import comm
 from detectron2.utils.events import EventWriter, get_event_storage
 from omegaconf import DictConfig
+from torch import distributed
 
 from ..data.dataset import Category, Dataset
 from ..errors import UserError
 from .evaluation import evaluate
 from .run_folder import RunFolder, save_checkpoint
+from .weight_files import read_weights
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +63,8 @@ class Milestones(HookBase):
         resumed: dict[str, Any],
     ) -> None:
         self.cfg, self.folder, self.classes, self.val = cfg, folder, classes, val
-        self.best_ap: float = resumed.get("best_ap", -math.inf)
+        has_best = resumed and folder.best.exists()
+        self.best_ap = read_weights(str(folder.best)).ap if has_best else -math.inf
         self.seconds: float = resumed.get("seconds", 0.0)
         self.metrics: dict[str, float] = {}
 
@@ -89,6 +92,9 @@ class Milestones(HookBase):
     def evaluate(self) -> None:
         if self.val is None:
             return
+        if comm.get_world_size() > 1:  # each process has batch norm statistics of its own
+            for buffer in self.trainer.model.buffers():
+                distributed.broadcast(buffer, src=0)
         self.metrics = evaluate(self.trainer.model, self.cfg, self.val, self.folder.results)
         if self.metrics:
             self.trainer.storage.put_scalars(
@@ -96,16 +102,22 @@ class Milestones(HookBase):
             )
             if self.metrics["bbox/AP"] > self.best_ap:
                 self.best_ap = self.metrics["bbox/AP"]
-                save_checkpoint(self.folder.best, self.trainer.model, self.cfg, self.classes)
+                save_checkpoint(
+                    self.folder.best, self.trainer.model, self.cfg, self.classes, ap=self.best_ap
+                )
         comm.synchronize()
 
     def _save(self, path: Path, steps_done: int) -> None:
         for name, parameter in self.trainer.model.named_parameters():
             if not parameter.isfinite().all():
                 raise UserError(f"training diverged at step {steps_done}: {name} is not finite")
-        progress = {"steps_done": steps_done, "best_ap": self.best_ap, "seconds": self.seconds}
+        progress = {"steps_done": steps_done, "seconds": self.seconds}
         save_checkpoint(
-            path, self.trainer.model, self.cfg, self.classes, self.trainer.state_dict() | progress
+            path,
+            self.trainer.model,
+            self.cfg,
+            self.classes,
+            training=self.trainer.state_dict() | progress,
         )
 
     def _prune(self) -> None:

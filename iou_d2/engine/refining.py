@@ -65,7 +65,8 @@ def refine_file(predictor: Predictor, boxes: BoxFile, output: Path, listed: int)
     logger.info(f"Refined {len(changes)} boxes: {output}")
     if len(changes) < total:
         logger.warning(
-            f"Left {total - len(changes)} as they were: crowds, empty boxes, and classes that the model lacks"
+            f"Left {total - len(changes)} as they were: crowds, empty boxes, and classes that the "
+            "model lacks"
         )
     confident = [x for x in changes if float(x.entry.fields.get("score", 1)) >= _LISTED_SCORE]
     if loosest := sorted(confident or changes, key=lambda x: x.given_iou)[:listed]:

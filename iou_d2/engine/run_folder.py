@@ -93,9 +93,12 @@ def save_checkpoint(
     model: nn.Module,
     cfg: DictConfig,
     classes: Sequence[Category],
-    training: dict[str, Any] | None = None,
+    **extras: Any,
 ) -> None:
-    """Holds only tensors and built-in types. Detectron2 reads `model` from it as it is."""
+    """Holds only tensors and built-in types. Detectron2 reads `model` from it as it is.
+
+    `extras` are further fields of :class:`Weights`.
+    """
     if not comm.is_main_process():
         return
     tensors = model.state_dict()
@@ -105,7 +108,7 @@ def save_checkpoint(
         "model": tensors,
         "classes": list(classes),
         "trained_with": wiring(cfg),
-        **({"training": training} if training else {}),
+        **extras,
     }
     with replacing(path) as file:
         try:

@@ -34,7 +34,9 @@ def fit_config(cfg: DictConfig, dataset: Dataset) -> None:
             mapper.instance_mask_format = "bitmask"
     if mapper.use_keypoint:
         dataset.require("keypoints", "a keypoint head")
-        names = next((x["keypoints"] for x in dataset.categories if "keypoints" in x), [])
+        names: list[str] = next(
+            (x["keypoints"] for x in dataset.categories if "keypoints" in x), []
+        )
         if any(len(x["keypoints"]) != 3 * len(names) for x in objects):
             raise UserError(
                 f"{dataset.source}: every object needs the `keypoints` that the categories name"

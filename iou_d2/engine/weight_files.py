@@ -30,6 +30,7 @@ class Weights:
     classes: list[Category] | None = None
     trained_with: dict[str, Any] = field(default_factory=dict)
     training: dict[str, Any] | None = None  # what resuming needs
+    ap: float = 0.0  # of a best checkpoint
 
 
 def read_weights(source: str) -> Weights:
@@ -64,7 +65,9 @@ def read_weights(source: str) -> Weights:
         return Weights(source, tensors, "caffe2")
     if content.get("matching_heuristics"):
         return Weights(source, tensors, "suffixes")
-    ours = {key: content[key] for key in ("classes", "trained_with", "training") if key in content}
+    ours = {
+        key: content[key] for key in ("classes", "trained_with", "training", "ap") if key in content
+    }
     return Weights(source, tensors, **(ours if "format_version" in content else {}))
 
 
@@ -101,10 +104,9 @@ def _load(path: Path) -> Any:
             return _ArrayUnpickler(file, encoding="latin1").load()
     # Detectron2's hooks leave NumPy scalars in their checkpoints.
     scalar = np.float64().__reduce__()[0]
-    dtypes = [type(np.dtype(name)) for name in ("float32", "float64", "int64")]
-    with torch.serialization.safe_globals(
-        [scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype, *dtypes]
-    ):  # type: ignore[list-item]
+    allowed: list[Any] = [scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype]
+    allowed += [type(np.dtype(name)) for name in ("float32", "float64", "int64")]
+    with torch.serialization.safe_globals(allowed):
         return torch.load(path, map_location="cpu", weights_only=True)
 
 

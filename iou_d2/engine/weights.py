@@ -33,7 +33,9 @@ _WIRING = re.compile(
 _OPTIONAL = re.compile(
     r"mask_head|keypoint_head|iou_branch|cell_anchors|pixel_|num_batches_tracked"
 )
-_PER_CLASS = re.compile(r"cls_score|box_predictor\.bbox_pred|mask_head\.predictor|iou_pred")
+_PER_CLASS = re.compile(
+    r"cls_score|box_predictor\.bbox_pred|mask_head\.predictor|iou_pred|offset_pred"
+)
 
 
 def build_model(cfg: DictConfig, classes: Sequence[Category]) -> Detector:

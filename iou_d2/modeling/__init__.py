@@ -17,6 +17,7 @@ from .retinanet import IoURetinaNet, NormedRetinaNetHead
 from .roi_heads import StagedROIHeads
 from .rpn import SparseRPN
 from .sampling import HighestLoss, IoUBins, PerInstance, Sampler
+from .voting import BoxVoting
 
 __all__ = [
     "BalancePyramid",
@@ -24,6 +25,7 @@ __all__ = [
     "BalancedL1",
     "BoxJitter",
     "BoxLoss",
+    "BoxVoting",
     "GradientAscent",
     "HighestLoss",
     "IntegralOutputLayers",

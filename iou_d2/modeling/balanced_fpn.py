@@ -72,7 +72,7 @@ def _resized(x: Tensor, like: Tensor, *, shrink: bool) -> Tensor:
 
 
 class BalancedFPN(FPN):
-    """An FPN followed by `balance`. A subclass keeps the parameter names that a wrapper would not."""
+    """An FPN followed by `balance`. A wrapper would rename the parameters."""
 
     def __init__(self, *, balance: BalancePyramid, **fpn: Any) -> None:
         super().__init__(**fpn)

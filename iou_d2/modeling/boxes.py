@@ -14,6 +14,11 @@ def iou(a: Tensor, b: Tensor) -> Tensor:
     return common.div_(union.clamp_(min=torch.finfo(union.dtype).tiny))
 
 
+def class_iou(a: Tensor, a_classes: Tensor, b: Tensor, b_classes: Tensor) -> Tensor:
+    """[A, B]: the IoU of each pair of one class, and 0 for the other pairs."""
+    return iou(a[:, None], b) * (a_classes[:, None] == b_classes)
+
+
 def sides(boxes: Tensor) -> Tensor:
     """(w, h, w, h): the natural unit of each coordinate."""
     size = boxes[..., 2:] - boxes[..., :2]

@@ -1,6 +1,6 @@
 """What R-CNN and RetinaNet share as hosts of the IoU branch."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from detectron2.structures import ImageList, Instances
@@ -16,9 +16,11 @@ class Detector(nn.Module):
     With `freeze_detector`, only the IoU branch trains, and all else stays in evaluation mode.
     """
 
-    backbone: nn.Module
-    preprocess_image: Any
     freeze_detector = False
+
+    if TYPE_CHECKING:  # the stock class has the other attributes, and no types for them
+
+        def __getattr__(self, name: str) -> Any: ...
 
     @property
     def selection(self) -> Selection:

@@ -64,7 +64,7 @@ class _OneDnnProduct(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` on [R, C], through oneDNN for float32: on AMD processors MKL has half its speed."""
+    """`F.linear` on [R, C], through oneDNN for float32: on AMD processors MKL is half as fast."""
     plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if _HAS_ONEDNN and plain and x.dim() == 2 and len(x) >= 8 and not torch.compiler.is_compiling():
         return _OneDnnProduct.apply(x, weight, bias)

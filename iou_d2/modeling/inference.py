@@ -1,4 +1,4 @@
-"""From scored candidates to detections: predict IoU, suppress, keep the best, refine."""
+"""From scored candidates to detections: predict IoU, suppress, keep the best, vote, refine."""
 
 from dataclasses import dataclass
 
@@ -12,6 +12,7 @@ from ..ops.pooling import boxes_to_rois
 from .boxes import clip
 from .iou_branch import IoUBranch
 from .refinement import GradientAscent
+from .voting import BoxVoting
 
 DECAYS = ("hard", "linear", "gaussian")
 
@@ -37,6 +38,10 @@ class Suppression:
 
     def __call__(self, candidates: Instances, nms_thresh: float, topk: int) -> Instances:
         """One image's survivors by falling score: all of them if `topk` is negative."""
+        return _rescored(candidates, *self.pick(candidates, nms_thresh, topk))
+
+    def pick(self, candidates: Instances, nms_thresh: float, topk: int) -> tuple[Tensor, Tensor]:
+        """The survivors' rows and scores."""
         boxes, scores, classes = (
             candidates.pred_boxes.tensor,
             candidates.scores,
@@ -60,9 +65,13 @@ class Suppression:
             keep = nms(boxes, scores, classes, nms_thresh)
             scores = scores[keep]
         best = slice(None if topk < 0 else topk)
-        survivors = candidates[keep[best]]
-        survivors.scores = scores[best]
-        return survivors
+        return keep[best], scores[best]
+
+
+def _rescored(candidates: Instances, rows: Tensor, scores: Tensor) -> Instances:
+    survivors = candidates[rows]
+    survivors.scores = scores
+    return survivors
 
 
 @dataclass(kw_only=True)
@@ -71,19 +80,32 @@ class Selection:
 
     iou_branch: IoUBranch | None
     suppression: Suppression
+    voting: BoxVoting | None
     refiner: GradientAscent | None
     nms_thresh: float
     topk: int
 
     def __post_init__(self) -> None:
-        if self.iou_branch is None and (self.suppression.guided or self.refiner):
-            raise ValueError("suppression.guided and refiner need an iou_branch: add `iou_head`")
+        if self.iou_branch is None and (self.suppression.guided or self.voting or self.refiner):
+            raise ValueError(
+                "suppression.guided, voting and refiner need an iou_branch: add `iou_head`"
+            )
 
     def __call__(self, features: dict[str, Tensor], candidates: list[Instances]) -> list[Instances]:
         if self.suppression.guided:
-            candidates = self.assess(features, candidates, None)
-        detections = [self.suppression(x, self.nms_thresh, self.topk) for x in candidates]
-        if self.iou_branch and (self.refiner or not self.suppression.guided):
+            candidates = self.assess(features, candidates)
+        picks = [self.suppression.pick(x, self.nms_thresh, self.topk) for x in candidates]
+        if self.voting:
+            narrowed = [
+                self.voting.voters(x, rows) for x, (rows, _) in zip(candidates, picks, strict=True)
+            ]
+            voters = self.assess(features, narrowed, move_edges=True)
+            detections = [
+                self.voting(x, scores) for x, (_, scores) in zip(voters, picks, strict=True)
+            ]
+        else:
+            detections = [_rescored(x, *pick) for x, pick in zip(candidates, picks, strict=True)]
+        if self.iou_branch and (self.refiner or self.voting or not self.suppression.guided):
             detections = self.assess(features, detections, self.refiner)
         return detections
 
@@ -91,9 +113,15 @@ class Selection:
         self,
         features: dict[str, Tensor],
         instances: list[Instances],
-        refiner: GradientAscent | None,
+        refiner: GradientAscent | None = None,
+        *,
+        move_edges: bool = False,
     ) -> list[Instances]:
-        """Copies with `pred_ious`, clipped to the image and moved by any `refiner`."""
+        """Copies with `pred_ious`, clipped to the image.
+
+        A `refiner` moves the boxes and predicts for where they end. `move_edges` applies the
+        head's offsets, and predicts for where the boxes were.
+        """
         branch = self.iou_branch
         assert branch is not None
         # Autograd cannot keep tensors made under inference mode, so those are copied.
@@ -109,10 +137,23 @@ class Selection:
             moved = torch.cat([rois[rows, :1], boxes], 1)
             return functional_call(branch, constants, (maps, moved, levels[rows], classes[rows]))[0]
 
-        boxes, ious = (refiner or GradientAscent(steps=0))(objective, rois[:, 1:])
+        if refiner:
+            boxes, ious = refiner(objective, rois[:, 1:])
+        else:
+            ious, moved = branch(maps, rois, levels, classes)
+            boxes = moved if move_edges else rois[:, 1:]
         counts = [len(x) for x in instances]
         results = [Instances(x.image_size, **x.get_fields()) for x in instances]
         for result, *columns in zip(results, boxes.split(counts), ious.split(counts), strict=True):
             result.pred_boxes = Boxes(clip(columns[0], result.image_size))
-            result.pred_ious = columns[1]
+            result.pred_ious = columns[1].clamp(0, 1)
         return results
+
+    def tighten(self, features: dict[str, Tensor], instances: list[Instances]) -> list[Instances]:
+        """Moves boxes that have no duplicates to vote: by the head's offsets, or else by ascent."""
+        assert self.iou_branch is not None
+        if self.iou_branch.head.offset_pred is None:
+            return self.assess(features, instances, self.refiner or GradientAscent())
+        return self.assess(
+            features, self.assess(features, instances, move_edges=True), self.refiner
+        )

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..ops.pooling import boxes_to_rois
-from .boxes import iou, sides
+from .boxes import class_iou, iou, sides
 from .jitter import BoxJitter
 from .poolers import PyramidPooler
 
@@ -19,7 +19,7 @@ _OFFSET_SCALE = 10.0
 
 
 class IoUHead(nn.Module):
-    """Hidden layers, then for each class an IoU and, with `offsets`, where the four edges belong."""
+    """Hidden layers, then for each class an IoU and, with `offsets`, where the edges belong."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class IoUHead(nn.Module):
         self.num_classes = num_classes
         self.hidden = FastRCNNConvFCHead(input_shape, conv_dims=conv_dims, fc_dims=fc_dims)
         self.iou_pred = nn.Linear(fc_dims[-1], num_classes)
-        self.offset_pred = nn.Linear(fc_dims[-1], 4) if offsets else None
+        self.offset_pred = nn.Linear(fc_dims[-1], 4 * (num_classes + 1)) if offsets else None
         for layer in filter(None, [self.iou_pred, self.offset_pred]):
             nn.init.normal_(layer.weight, std=0.001)
             nn.init.zeros_(layer.bias)
@@ -47,7 +47,11 @@ class IoUHead(nn.Module):
         # bfloat16 outputs would be coarser than the gain at which refinement stops.
         with torch.autocast(hidden.device.type, enabled=False):
             ious = self.iou_pred(hidden).gather(1, classes[:, None])[:, 0]
-            return ious, self.offset_pred(hidden) if self.offset_pred else None
+            if self.offset_pred is None:
+                return ious, None
+            offsets = self.offset_pred(hidden).unflatten(1, (-1, 4))
+        # The last four are common to all classes, so that rare ones learn from the others.
+        return ious, offsets[:, -1] + offsets.take_along_dim(classes[:, None, None], 1)[:, 0]
 
 
 class IoUBranch(nn.Module):
@@ -68,7 +72,7 @@ class IoUBranch(nn.Module):
         jitter: BoxJitter,
         context: float = 0.0,
         loss_weight: float = 1.0,
-        smooth_l1_beta: float = 1.0,
+        smooth_l1_beta: float = 0.1,
     ) -> None:
         super().__init__()
         if context < 0:
@@ -102,11 +106,10 @@ class IoUBranch(nn.Module):
     def _training_boxes(self, target: Instances) -> tuple[Tensor, Tensor, Tensor]:
         """Jittered boxes, their classes, and the object of that class which each fits best."""
         objects = target.gt_boxes.tensor
-        boxes, owners = self.jitter(objects, target.image_size)
+        boxes, owners = self.jitter(objects, target.gt_classes, target.image_size)
         classes = target.gt_classes[owners]
         if len(objects):
-            same_class = classes[:, None] == target.gt_classes
-            owners = iou(boxes[:, None], objects).where(same_class, -1).argmax(1)
+            owners = class_iou(boxes, classes, objects, target.gt_classes).argmax(1)
         return boxes, classes, objects[owners]
 
     def forward(

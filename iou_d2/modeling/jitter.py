@@ -17,20 +17,26 @@ class BoxJitter:
     The paper draws boxes and rejects most. Here each box gets an IoU to reach and a random
     direction for its four edges, and moves that way until, clipped to the image, it has that IoU.
     The histogram is then flat for any object, however small or close to the border.
+    Each class in the image gets the same share of the boxes, as each has the same share of AP.
     """
 
-    boxes_per_image: int = 128
+    boxes_per_image: int = 96
     min_iou: float = 0.5
 
     def __post_init__(self) -> None:
         if self.boxes_per_image < 1 or not 0.1 <= self.min_iou < 1:
             raise ValueError(f"boxes_per_image must be positive and min_iou in [0.1, 1): {self}")
 
-    def __call__(self, objects: Tensor, image_size: tuple[int, int]) -> tuple[Tensor, Tensor]:
-        """[G, 4] -> [R, 4] boxes and [R], the object that each came from. R is 0 if G is."""
-        count, device = self.boxes_per_image if len(objects) else 0, objects.device
-        turns = torch.arange(count, device=device) % max(len(objects), 1)
-        owners = torch.randperm(len(objects), device=device)[turns]
+    def __call__(
+        self, objects: Tensor, classes: Tensor, image_size: tuple[int, int]
+    ) -> tuple[Tensor, Tensor]:
+        """[G, 4] and [G] -> [R, 4] boxes and [R], their objects. R is 0 if G is."""
+        if not len(objects):
+            return objects, classes
+        count, device = self.boxes_per_image, objects.device
+        owners = torch.multinomial(
+            1 / (classes[:, None] == classes).sum(1), count, replacement=True
+        )
         origin = objects[owners]
         wanted = self.min_iou + (1 - self.min_iou) * torch.rand(count, 1, device=device)
         direction = torch.randn(count, 4, device=device)

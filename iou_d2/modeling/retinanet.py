@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from detectron2.layers import get_norm
+from detectron2.modeling.backbone.fpn import LastLevelP6P7
 from detectron2.modeling.meta_arch.retinanet import RetinaNet, RetinaNetHead
 from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from .iou_branch import IoUBranch
 from .losses import BoxLoss, require_smooth_l1
 from .refinement import GradientAscent
 from .samples import Matches, Samples, match
+from .voting import BoxVoting
 
 
 class NormedRetinaNetHead(RetinaNetHead):
@@ -29,6 +31,16 @@ def _group_norm(channels: int) -> nn.Module:
     return nn.Identity() if channels == 1 else get_norm("GN", channels)
 
 
+class _NarrowSafeConv2d(nn.Conv2d):
+    """In bfloat16, oneDNN returns garbage as the weight gradient at stride 2 on a single column."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[3] > 1:
+            return super().forward(x)
+        with torch.autocast(x.device.type, enabled=False):
+            return super().forward(x.to(self.weight.dtype)).to(x.dtype)
+
+
 class IoURetinaNet(Detector, RetinaNet):
     """With no slot filled it has `RetinaNet`'s parameter names, losses and detections."""
 
@@ -38,6 +50,7 @@ class IoURetinaNet(Detector, RetinaNet):
         box_loss: BoxLoss | None = None,
         iou_branch: IoUBranch | None = None,
         suppression: Suppression | None = None,
+        voting: BoxVoting | None = None,
         refiner: GradientAscent | None = None,
         freeze_detector: bool = False,
         **stock: Any,
@@ -46,11 +59,14 @@ class IoURetinaNet(Detector, RetinaNet):
         if box_loss:
             require_smooth_l1(self.box_reg_loss_type, "box_loss")
         self.head_in_features: list[str] = list(self.head_in_features)
+        if isinstance(top := getattr(self.backbone, "top_block", None), LastLevelP6P7):
+            top.p6.__class__ = top.p7.__class__ = _NarrowSafeConv2d
         self.box_loss = box_loss
         self.iou_branch = iou_branch
         self._selection = Selection(
             iou_branch=iou_branch,
             suppression=suppression or Suppression(),
+            voting=voting,
             refiner=refiner,
             nms_thresh=self.test_nms_thresh,
             topk=self.max_detections_per_image,

@@ -20,6 +20,7 @@ from .losses import BoxLoss, require_smooth_l1
 from .refinement import GradientAscent
 from .samples import Matches, match
 from .sampling import Sampler
+from .voting import BoxVoting
 
 TEST_SETTINGS = ("test_score_thresh", "test_nms_thresh", "test_topk_per_image")
 
@@ -46,6 +47,7 @@ class StagedROIHeads(StandardROIHeads):
         box_loss: BoxLoss | None = None,
         iou_branch: IoUBranch | None = None,
         suppression: Suppression | None = None,
+        voting: BoxVoting | None = None,
         refiner: GradientAscent | None = None,
         test_stage: int | None = None,
         test_iterations: int = 1,
@@ -74,6 +76,7 @@ class StagedROIHeads(StandardROIHeads):
         self.selection = Selection(
             iou_branch=iou_branch,
             suppression=suppression or Suppression(),
+            voting=voting,
             refiner=refiner,
             nms_thresh=last.test_nms_thresh,
             topk=last.test_topk_per_image,
@@ -174,7 +177,8 @@ class StagedROIHeads(StandardROIHeads):
         boxes = [x.proposal_boxes.tensor for x in proposals]
         if self.proposal_append_gt:
             boxes = [torch.cat([x, y.gt_boxes.tensor]) for x, y in zip(boxes, targets, strict=True)]
-        sizes, storage, losses = [x.image_size for x in proposals], get_event_storage(), {}
+        sizes, storage = [x.image_size for x in proposals], get_event_storage()
+        losses: dict[str, Tensor] = {}
         for k, stage in enumerate(self.stages):
             has_next = k + 1 < len(self.stages)
             matches = match(boxes, targets, stage.matcher, self.num_classes)
@@ -201,8 +205,8 @@ class StagedROIHeads(StandardROIHeads):
             if k == 0:
                 positives = self._positives(stage, matches, predictions, targets)
             if has_next:
-                passed_on = (boxes, of_all) if of_all else (chosen, predictions)
-                boxes = [x[is_valid(x)] for x in next_boxes(stage, *passed_on, sizes)]
+                given, outputs = (boxes, of_all) if of_all else (chosen, predictions)
+                boxes = [x[is_valid(x)] for x in next_boxes(stage, given, outputs, sizes)]
         return positives, losses
 
     def sample(

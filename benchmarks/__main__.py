@@ -1,0 +1,31 @@
+"""Times each interface beside its peer, and marks the targets that are missed."""
+
+import argparse
+from importlib import import_module
+from pathlib import Path
+
+import torch
+
+CPU_SUITES = ["pooling", "suppression", "libra_pisa", "detector", "scoring", "interfaces"]
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "suites", nargs="*", help=f"from {', '.join(CPU_SUITES)} (the default) and gpu"
+    )
+    parser.add_argument(
+        "--mmdet-python", metavar="PATH", help="a Python that has MMDetection and MMCV"
+    )
+    parser.add_argument(
+        "--run",
+        type=Path,
+        default=Path("output/demo/run"),
+        help="a run with an IoU head, and its data",
+    )
+    args = parser.parse_args()
+    if unknown := set(args.suites) - {*CPU_SUITES, "gpu"}:
+        parser.error(f"unknown suite: {', '.join(unknown)}")
+    print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads")
+    for suite in args.suites or CPU_SUITES:
+        torch.manual_seed(0)
+        import_module(f"benchmarks.{suite}").run(args)

@@ -1,0 +1,151 @@
+"""Faster R-CNN R50-FPN at 800x1216 beside stock Detectron2.
+
+The weights are random, and random heads propose and score nonsense. So on both sides, hooks
+steer the heads' outputs to those of a detector that has found twelve objects.
+"""
+
+import warnings
+from argparse import Namespace
+from itertools import repeat
+from typing import NamedTuple
+
+import torch
+from detectron2.engine import SimpleTrainer
+from detectron2.structures import Boxes, Instances
+from detectron2.utils.events import EventStorage
+from torch import Tensor, nn
+
+from iou_d2.config import build, load_config
+from iou_d2.engine.evaluation import inferring
+from iou_d2.engine.hardware import has_bfloat16
+from iou_d2.engine.trainer import Trainer
+from iou_d2.engine.weights import build_model
+from iou_d2.modeling.boxes import iou
+
+from . import inputs
+from .harness import in_new_process, resident, show, speed_up, time_side_by_side
+from .stock import stock_model
+
+SIZE = (800, 1216)
+
+
+class Variant(NamedTuple):
+    methods: str  # or "stock", or "stock, channels-last"
+    mixed: bool = False
+    target: float | None = None  # speed-up over the first variant
+
+
+INFERENCE = [
+    Variant("stock"),
+    Variant("stock, channels-last"),
+    Variant("", target=1.5),
+    Variant("iou_net"),
+    Variant("iou_net_plus", target=2),
+    Variant("iou_net_plus", mixed=True, target=3.5),
+]
+TRAINING = [
+    Variant("stock"),
+    Variant("stock, channels-last"),
+    Variant(""),
+    Variant("libra,pisa"),
+    Variant("iou_net", target=1.5),
+    Variant("iou_net", mixed=True, target=2.5),
+]
+
+
+def steer(model: nn.Module, objects: Tensor, classes: Tensor) -> None:
+    rpn, heads, pooled = model.proposal_generator, model.roi_heads, []
+
+    def aim(boxes: Tensor, transform: object, share: float) -> tuple[Tensor, Tensor, Tensor]:
+        overlap, nearest = iou(boxes[:, None], objects).max(1)
+        deltas = transform.get_deltas(boxes, objects[nearest]) * (overlap[:, None] > 0.4)
+        return overlap, nearest, share * deltas
+
+    strides = rpn.anchor_generator.strides
+    maps = [objects.new_empty(0, 0, -(-SIZE[0] // s), -(-SIZE[1] // s)) for s in strides]
+    planted: tuple[list, list] = ([], [])
+    for anchors, like in zip(rpn.anchor_generator(maps), maps, strict=True):
+        overlap, _, deltas = aim(anchors.tensor, rpn.box2box_transform, 0.6)
+        for parts, x in zip(
+            planted, (10 * overlap - 5 + torch.randn_like(overlap), deltas), strict=True
+        ):
+            parts.append(x.view(1, *like.shape[2:], -1).permute(0, 3, 1, 2).contiguous())
+    rpn.rpn_head.register_forward_hook(
+        lambda _, __, outputs: [
+            [x + y for x, y in zip(*pair, strict=True)]
+            for pair in zip(outputs, planted, strict=True)
+        ]
+    )
+
+    def score(
+        predictor: nn.Module, _: object, outputs: tuple[Tensor, Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        overlap, nearest, deltas = aim(pooled.pop(), predictor.box2box_transform, 0.8)
+        logits = torch.zeros_like(outputs[0]).scatter_(
+            1, classes[nearest, None], 16 * overlap[:, None]
+        )
+        logits[:, -1] = 8
+        return outputs[0] + logits, outputs[1] + deltas.repeat(1, 80)
+
+    heads.box_pooler.register_forward_pre_hook(lambda _, x: pooled.append(Boxes.cat(x[1]).tensor))
+    heads.box_predictor.register_forward_hook(score)
+
+
+def measure(variant: Variant, training: bool, device: str) -> tuple[float, float]:
+    """Milliseconds, and the peak in MiB of the process or of the GPU."""
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    objects, classes = inputs.objects(12) * 0.9, torch.randint(80, (12,))
+    target = Instances(SIZE, gt_boxes=Boxes(objects), gt_classes=classes)
+    image = torch.randint(256, (3, *SIZE), dtype=torch.uint8)
+    batch = [{"image": image, "instances": target}] * (2 if training and device == "cuda" else 1)
+    is_stock = variant.methods.startswith("stock")
+    precision = [f"train.amp.{key}={variant.mixed}" for key in ("enabled", "inference")]
+    cfg = load_config(
+        "faster_rcnn_R_50_FPN_1x.py",
+        "" if is_stock else variant.methods,
+        [*precision, f"train.device={device}", "optimizer.lr=1e-9"],
+    )
+    model = stock_model(cfg).to(device) if is_stock else build_model(cfg, [{}] * 80)
+    if "channels-last" in variant.methods:
+        model.to(memory_format=torch.channels_last)
+    for name, tensor in model.state_dict().items():  # keeps the activations near unit size
+        if name.endswith(("stem.conv1.norm.weight", "conv3.norm.weight")):
+            tensor *= 0.05
+    steer(model, objects.to(device), classes.to(device))
+
+    rounds = 20 if device == "cuda" else 3
+    if training:
+        optimizer = build(cfg, "optimizer", **{"params.model": model})
+        trainer = (
+            SimpleTrainer(model, repeat(batch), optimizer)
+            if is_stock
+            else Trainer(model, cfg, repeat(batch))
+        )
+        with EventStorage() as trainer.storage:
+            (ms,) = time_side_by_side(trainer.run_step, rounds=rounds)
+    else:
+        with inferring(model, cfg):
+            (ms,) = time_side_by_side(lambda: model(batch), rounds=rounds)
+    return ms, torch.cuda.max_memory_allocated() / 2**20 if device == "cuda" else resident("VmHWM")
+
+
+def compare(title: str, variants: list[Variant], training: bool, device: str = "cpu") -> None:
+    variants = [x for x in variants if not x.mixed or has_bfloat16(torch.device(device))]
+    results = [in_new_process(measure, x, training, device) for x in variants]
+    rows = [
+        [
+            x.methods or "no method",
+            "bfloat16" if x.mixed else "float32",
+            round(ms),
+            speed_up(results[0][0], ms, x.target),
+            round(memory),
+        ]
+        for x, (ms, memory) in zip(variants, results, strict=True)
+    ]
+    show(title, ["model", "precision", "ms", "speed-up", "peak MiB"], rows)
+
+
+def run(_: Namespace) -> None:
+    compare("R50-FPN inference", INFERENCE, training=False)
+    compare("R50-FPN training step", TRAINING, training=True)

@@ -1,0 +1,71 @@
+"""Reading what the commands wrote, and starting them as programs."""
+
+import contextlib
+import io
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+ROOT = Path(__file__).parent.parent
+
+
+def read(path):
+    return json.loads(Path(path).read_bytes())
+
+
+def write(path, content):
+    path.write_text(json.dumps(content))
+    return path
+
+
+def metrics(folder):
+    """The last evaluation."""
+    lines = map(json.loads, (folder / "metrics.json").read_text().splitlines())
+    return [{k: v for k, v in x.items() if "/AP" in k} for x in lines if "bbox/AP" in x][-1]
+
+
+def results(folder):
+    return read(folder / "coco_instances_results.json")
+
+
+def weights(folder, name="model_final.pth"):
+    return torch.load(folder / name, weights_only=True)["model"]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def pycocotools_scores(annotations, detections, task="bbox"):
+    with contextlib.redirect_stdout(io.StringIO()):
+        truth = COCO(str(annotations))
+        evaluator = COCOeval(truth, truth.loadRes(json.loads(json.dumps(detections))), task)
+        evaluator.evaluate()
+        evaluator.accumulate()
+        evaluator.summarize()
+    return evaluator
+
+
+def start(*arguments, **options):
+    """Python in the checkout, able to import the tests' own modules."""
+    path = os.pathsep.join([str(ROOT / "tests"), str(ROOT), os.environ.get("PYTHONPATH", "")])
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        cwd=ROOT,
+        env=os.environ
+        | {
+            "PYTHONPATH": path,
+            "OMP_NUM_THREADS": "1",
+            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        },
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        **options,
+    )

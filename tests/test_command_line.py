@@ -1,0 +1,86 @@
+import pytest
+import runs
+from omegaconf import OmegaConf
+
+from iou_d2.cli.main import main
+from iou_d2.config import load_config, save_config
+from iou_d2.method_table import BUNDLES, METHODS
+
+SMALL = "small/faster_rcnn_R_18_FPN.py"
+
+
+@pytest.mark.parametrize(
+    ("override", "value"),
+    [
+        ("train.output_dir=a b/c=d,(é) ${x}", "a b/c=d,(é) ${x}"),
+        ("train.output_dir=2027", "2027"),
+        ("data.image_root=C:\\data\\images", "C:\\data\\images"),
+        ("data.val_json='a b.json'", "a b.json"),
+        ("optimizer.lr=1e-3", 0.001),
+        ("train.amp.enabled=true", True),
+        ("model.roi_heads.refiner=None", None),
+        ("model.roi_heads.box_in_features=[p2,p3]", ["p2", "p3"]),
+        ("model.proposal_generator.pre_nms_topk=(1,2)", [1, 2]),
+        ("dataloader.test.mapper.augmentations[0].max_size=99", 99),
+        # Arguments that the config leaves at their defaults, the second a base class's.
+        ("model.roi_heads.box_predictor.smooth_l1_beta=0.5", 0.5),
+        ("model.roi_heads.proposal_append_gt=False", False),
+    ],
+)
+def test_override_values_survive_saving(tmp_path, override, value):
+    key, cfg = override.partition("=")[0], load_config(SMALL, "refine", [override])
+    assert OmegaConf.select(cfg, key, default="missing") == value
+    if key != "train.output_dir":
+        save_config(cfg, tmp_path / "config.yaml")
+        assert (
+            OmegaConf.select(load_config(tmp_path / "config.yaml"), key, default="missing") == value
+        )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train.max_itr=5"], "Did you mean train.max_iter?"),
+        (["trian.max_iter=5"], "Did you mean train.max_iter?"),
+        (["model.roi_heads.refiner.steps=3"], "add its method"),
+        (["train.max_iter=many"], "takes a whole number"),
+        (["train.max_iter=0"], "at least 1"),
+        (["MODEL.WEIGHTS", "a.pth"], "is not key=value"),
+        (["train.max_iter=5", "--methods", "iounet"], "Did you mean iou_net?"),
+        (
+            ["--config-file", "small/faster_rcnn_R18_FPN.py"],
+            "Did you mean small/faster_rcnn_R_18_FPN.py?",
+        ),
+        (["data.train_json=missing.json"], "missing.json"),
+        (["data.image_root=nowhere"], "nowhere"),
+        (["data.train_json="], "needs data.train_json"),
+        (["data.train_json=", "dataloader.train.dataset.names=mine"], "registered as 'mine'"),
+        (["train.init_checkpoint=missing.pth"], "missing.pth"),
+        (["train.device=tpu9"], "train.device"),
+        (["dataloader.train.total_batch_size=0"], "total_batch_size"),
+        (["model.backbone.bottom_up.stages.norm=FrozenBN"], "frozen norms"),
+        (["--methods", "iou_net,freeze"], "needs a trained detector"),
+        (["--eval-only"], "needs train.init_checkpoint"),
+    ],
+)
+def test_a_mistake_gives_a_short_message(train, tmp_path, capsys, arguments, message):
+    assert train(tmp_path, *arguments) == 1
+    error = capsys.readouterr().err
+    assert message in error
+    assert len(error.splitlines()) == 1
+    assert not (tmp_path / "config.yaml").exists()
+
+
+def test_methods_are_listed(capsys):
+    assert main(["train", "--list-methods"]) == 0
+    assert {line.split()[0] for line in capsys.readouterr().out.splitlines()} == {
+        *METHODS,
+        *BUNDLES,
+    }
+
+
+def test_help_does_not_wait_for_pytorch():
+    process = runs.start("-X", "importtime", "train_net.py", "--help")
+    output = process.communicate()[0]
+    assert "--eval-only" in output
+    assert " torch" not in output
