@@ -14,7 +14,7 @@ from ..modeling.roi_heads import next_boxes
 from ..modeling.samples import Matches, Samples, match
 
 _BINS = 20
-_RANKS = 30
+_RANKS = 10
 
 
 def _centres(high: float, bins: int) -> Tensor:
@@ -75,8 +75,12 @@ class HeadProbes:
 
     def _rank_positives(self, samples: Samples) -> None:
         rows, ranks = positive_ranks(samples)
-        scores = samples.log_probs[rows, samples.matches.gt_classes[rows]].exp()
-        self._add("ranks", "positives", ranks[ranks < _RANKS], _RANKS, scores[ranks < _RANKS])
+        classes = samples.matches.gt_classes[rows]
+        # As a share of the class's positives, or only common classes would reach the later ranks.
+        shares = ranks / classes.bincount()[classes]
+        self._add(
+            "ranks", "positives", shares * _RANKS, _RANKS, samples.log_probs[rows, classes].exp()
+        )
 
     def summary(self) -> dict[str, Any]:
         def curves(figure: str, x: Tensor, value: Any) -> dict[str, Any]:
@@ -93,7 +97,7 @@ class HeadProbes:
                 "negatives", negative_ious, lambda count, _: 100 * count / count.sum()
             ),
             "score_by_rank": curves(
-                "ranks", torch.arange(_RANKS), lambda count, total: total / count
+                "ranks", _centres(100, _RANKS), lambda count, total: total / count
             ),
         }
         if self.heads.is_cascade:

@@ -38,8 +38,7 @@ def lines(data: dict, x_label: str, y_label: str, diagonal: bool = False) -> byt
         if diagonal:
             axes.plot(data["x"], data["x"], ":", color="grey", label="unchanged")
         axes.set(xlabel=x_label, ylabel=y_label)
-        if len(axes.lines) > 1:
-            axes.legend()
+        axes.legend()
     return file.getvalue()
 
 

@@ -74,7 +74,11 @@ _FIGURES: dict[str, tuple[str, str, Callable[[dict], bytes]]] = {
     "score_by_rank": (
         "Scores of positives by hierarchical rank",
         "Rank 0 is the tightest box of its class in an image. PISA aims to make this curve fall.",
-        partial(plots.lines, x_label="IoU-HLR", y_label="mean score of the true class"),
+        partial(
+            plots.lines,
+            x_label="IoU-HLR within the class, %",
+            y_label="mean score of the true class",
+        ),
     ),
 }
 
