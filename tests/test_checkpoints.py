@@ -6,6 +6,7 @@ import pytest
 import runs
 import torch
 import torchvision
+from omegaconf import OmegaConf
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
@@ -105,11 +106,15 @@ def test_a_damaged_file_is_named(base_run, tmp_path, suffix):
 
 
 @pytest.mark.parametrize("protocol", [2, 4, 5])
-def test_detectron2_files_with_numpy_values(tmp_path, protocol):
+def test_detectron2_files_with_numpy_and_config_values(tmp_path, protocol):
+    settings = OmegaConf.create({"betas": [0.9, 0.99]}, flags={"allow_objects": True})
     (tmp_path / "a.pkl").write_bytes(
         pickle.dumps({"model": {"a": np.ones((2, 3), "float32")}}, protocol)
     )
-    torch.save({"model": {"a": torch.ones(2, 3)}, "best": np.float64(0.5)}, tmp_path / "a.pth")
+    torch.save(
+        {"model": {"a": torch.ones(2, 3)}, "best": np.float64(0.5), "betas": settings.betas},
+        tmp_path / "a.pth",
+    )
     for name in ("a.pkl", "a.pth"):
         assert_close(read_weights(str(tmp_path / name)).tensors, {"a": torch.ones(2, 3)})
 
@@ -137,6 +142,15 @@ def test_imagenet_weights_give_torchvisions_features(tmp_path, config, depth):
     )
     wanted = torch.nn.Sequential(*list(theirs.eval().children())[:-2])(normalised)
     assert_close(ours.backbone.bottom_up(images.tensor)["res5"], wanted, rtol=1e-3, atol=1e-3)
+
+
+def test_weights_of_a_deeper_resnet_are_refused(tmp_path):
+    torch.save(torchvision.models.resnet34().state_dict(), tmp_path / "a.pth")
+    cfg = load_config("small/faster_rcnn_R_18_FPN.py")
+    with pytest.raises(UserError, match=r"res2\.2\.conv1\.weight: not in the model"):
+        load_weights(
+            build(cfg, "model"), cfg, read_weights(str(tmp_path / "a.pth")), [], "backbone"
+        )
 
 
 def test_caffe2_imagenet_weights(tmp_path):

@@ -79,6 +79,7 @@ HARMLESS = {
     "empty segmentation": each("annotations", lambda x: x.update(segmentation=[[]])),
     "unused category": lambda c: c["categories"].append({"id": 0, "name": "everything"}),
     "unused namesake": lambda c: c["categories"].append({"id": 0, "name": "ellipse"}),
+    "spaces around names": each("categories", lambda x: x.update(name=f" {x['name']} ")),
     "extra keys": each("annotations", lambda x: x.update(attributes={"occluded": False})),
     "zero area": lambda c: c["annotations"].append(
         c["annotations"][0] | {"id": 999, "bbox": [3, 3, 0, 5]}
@@ -151,6 +152,7 @@ def test_all_faults_are_listed_by_file_and_record(shapes, content, tmp_path):
             each("annotations", lambda x: x.update(bbox=[v / 64 for v in x["bbox"]])),
             "fraction of the image",
         ),
+        (lambda c: c["categories"][0].update(name=None), "the name is empty"),
         (lambda c: c.pop("categories"), "no list `categories`"),
         (lambda c: c["categories"][0].update(name="oval"), "lacks:\n  oval"),
     ],

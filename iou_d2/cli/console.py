@@ -1,5 +1,6 @@
 """What every command shares: messages, and errors without tracebacks."""
 
+import io
 import logging
 import os
 import sys
@@ -29,6 +30,8 @@ class _OnlyMainProcess(logging.Filter):
 
 
 def _set_up_messages() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that the terminal lacks
     handler = logging.StreamHandler(sys.stdout)
     handler.addFilter(_OnlyMainProcess())
     ours = logging.getLogger("iou_d2")

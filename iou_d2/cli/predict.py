@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> None:
     from ..engine.predicting import predict_files
     from ..engine.run_folder import RunFolder
 
-    if RunFolder(args.output).metrics.exists():
+    if RunFolder(args.output).holds_a_run():
         raise UserError(
             f"{args.output} holds a run, whose results would be lost. Choose another --output."
         )

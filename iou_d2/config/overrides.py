@@ -69,8 +69,10 @@ def _names(node: Any) -> list[str]:
 
 def _parse(key: str, text: str, current: Any) -> Any:
     quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
-    if quoted or key.endswith(_PATHS):
-        return as_literal(text[1:-1] if quoted else text)
+    if quoted:
+        return as_literal(text[1:-1])
+    if key.endswith(_PATHS):
+        return "" if text in ("None", "null") else as_literal(text)
     value = _literal(text)
     if isinstance(value, str) and value.startswith("${"):
         return value

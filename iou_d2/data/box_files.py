@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..errors import UserError
 from ..files import read_json
-from .coco import Faults, check_size, id_key, image_path, is_crowd, parse_box
+from .coco import Faults, category_name, check_size, id_key, image_path, is_crowd, parse_box
 from .dataset import Category
 from .images import find_images
 
@@ -60,7 +60,7 @@ def read_boxes(
             faults.each(
                 "categories",
                 header["categories"],
-                lambda x: (id_key(x["id"]), by_name.get(str(x["name"]))),
+                lambda x: (id_key(x["id"]), by_name.get(category_name(x))),
             )
         )
         images = dict(faults.each("images", header["images"], lambda x: (id_key(x["id"]), x)))

@@ -49,6 +49,13 @@ def parse_box(value: Any) -> list[float]:
     return box
 
 
+def category_name(category: dict) -> str:
+    name = "" if category["name"] is None else str(category["name"]).strip()
+    if not name:
+        raise UserError("the name is empty")
+    return name
+
+
 def is_crowd(annotation: dict) -> int:
     flag = _FLAGS.get(str(annotation.get("iscrowd", 0)).lower().removesuffix(".0"))
     if flag is None:
@@ -152,7 +159,7 @@ class _Reader:
         keypoints = (
             {"keypoints": list(map(str, entry["keypoints"]))} if entry.get("keypoints") else {}
         )
-        return {"id": entry["id"], "name": str(entry["name"]), **keypoints}
+        return {"id": entry["id"], "name": category_name(entry), **keypoints}
 
     def image(self, entry: dict) -> dict:
         key, path = self._claim("image", entry), image_path(self.image_root, entry["file_name"])

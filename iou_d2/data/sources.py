@@ -17,7 +17,7 @@ Split = Literal["train", "val"]
 
 def registered_names(cfg: DictConfig, split: Split) -> list[str]:
     names = cfg.dataloader["train" if split == "train" else "test"].dataset.names or []
-    return [names] if isinstance(names, str) else list(names)
+    return [names] if isinstance(names, str) else list(filter(None, names))
 
 
 def image_root(cfg: DictConfig, split: Split) -> Path:

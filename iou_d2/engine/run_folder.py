@@ -43,6 +43,11 @@ class RunFolder:
     def has_foreign_config(self) -> bool:
         return self.config.exists() and not is_saved_config(self.config)
 
+    def holds_a_run(self) -> bool:
+        """Whether a training, ours or not, has written here. An evaluation alone is no run."""
+        signs = ("*.pth", "*.pkl", "events.out.tfevents*")
+        return self.has_foreign_config() or any(any(self.path.glob(x)) for x in signs)
+
     def latest(self) -> Weights | None:
         """The checkpoint with the most training. Every one that has its name is whole."""
         paths = [*self.periodic_checkpoints()[-1:], *filter(Path.exists, [self.final])]
@@ -57,7 +62,7 @@ class RunFolder:
 
     def for_evaluation(self) -> "RunFolder":
         """This folder or, if it holds a run, the first free one of eval_1, eval_2, ... in it."""
-        if not self.has_weights() and not self.has_foreign_config() and not self.metrics.exists():
+        if not self.holds_a_run():
             return self
         return RunFolder(next(x for k in count(1) if not (x := self.path / f"eval_{k}").exists()))
 

@@ -17,6 +17,20 @@ from ..errors import UserError
 
 FORMAT_VERSION = 1
 
+# A LazyConfig run leaves these in its optimiser's state, for a setting such as AdamW's betas.
+_CONFIG_TYPES = [
+    "omegaconf.listconfig.ListConfig",
+    "omegaconf.dictconfig.DictConfig",
+    "omegaconf.nodes.AnyNode",
+    "omegaconf.base.ContainerMetadata",
+    "omegaconf.base.Metadata",
+    "collections.defaultdict",
+    "typing.Any",
+    "builtins.list",
+    "builtins.dict",
+    "builtins.int",
+]
+
 
 @dataclass
 class Weights:
@@ -106,8 +120,17 @@ def _load(path: Path) -> Any:
     scalar = np.float64().__reduce__()[0]
     allowed: list[Any] = [scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype]
     allowed += [type(np.dtype(name)) for name in ("float32", "float64", "int64")]
+    allowed += [(_Discarded, name) for name in _CONFIG_TYPES]
     with torch.serialization.safe_globals(allowed):
         return torch.load(path, map_location="cpu", weights_only=True)
+
+
+class _Discarded:
+    """Stands in for an object that is of no use here, so that none of its code runs."""
+
+    def __init__(self, *_: object) -> None: ...
+
+    def __setstate__(self, _: object) -> None: ...
 
 
 class _ArrayUnpickler(pickle.Unpickler):

@@ -30,9 +30,7 @@ _WIRING = re.compile(
     r"|anchor_generator\.\w+|box2box_transform\.weights|balance\.(level|refine)|context|min_iou)$"
 )
 # A model may go without these and detect the same boxes.
-_OPTIONAL = re.compile(
-    r"mask_head|keypoint_head|iou_branch|cell_anchors|pixel_|num_batches_tracked"
-)
+_OPTIONAL = re.compile(r"mask_head|keypoint_head|iou_branch|cell_anchors|pixel_|num_batches|\.fc\.")
 _PER_CLASS = re.compile(
     r"cls_score|box_predictor\.bbox_pred|mask_head\.predictor|iou_pred|offset_pred"
 )
@@ -84,11 +82,9 @@ def load_weights(
         ]
 
     problems = [f"{name}: {cause}" for name, cause in faults.items() if needed(name)]
-    if need != "backbone":
+    if weights.naming in ("detectron2", "torchvision"):  # the others may keep their own names
         unused = [x for x in tensors if x not in state and not _OPTIONAL.search(x)]
-        problems += [
-            f"{name}: not in the model" for name in unused if weights.naming == "detectron2"
-        ]
+        problems += [f"{name}: not in the model" for name in unused if needed(name)]
     now = wiring(cfg)
     rewired = [
         (key, f"{key}: {weights.trained_with.get(key)} in training, {now.get(key)} now")
