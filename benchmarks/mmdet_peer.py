@@ -10,6 +10,7 @@ import torch
 from mmcv.ops import batched_nms
 from mmdet.models.losses import CrossEntropyLoss, isr_p
 from mmdet.models.necks import BFP
+from mmdet.models.roi_heads import BBoxHead
 from mmdet.models.task_modules import AssignResult, DeltaXYWHBBoxCoder, samplers
 from mmdet.utils import register_all_modules
 from mmengine.structures import InstanceData
@@ -56,18 +57,20 @@ def libra_samplers(images: list[dict]) -> Callable:
 
 
 def isr_n(images: list[dict]) -> Callable:
-    calls = []
+    head, calls = BBoxHead(num_classes=80, in_channels=1, roi_feat_size=1), []
     for image in images:
         negative = image["gt_classes"] == 80
         stored = {"cls_score": image["logits"][negative], "bbox_pred": image["deltas"][negative]}
-        head = SimpleNamespace(bbox_coder=CODER, num_classes=80, loss_cls=CrossEntropyLoss())
         owner = SimpleNamespace(
-            bbox_head=head, bbox_roi_extractor=None, _bbox_forward=lambda *_, x=stored: x
+            bbox_head=head,
+            bbox_roi_extractor=None,
+            with_shared_head=False,
+            _bbox_forward=lambda *_, x=stored: x,
         )
         calls.append(
             (samplers.ScoreHLRSampler(context=owner, k=0.5, bias=0, **QUOTAS), _assigned(image))
         )
-    return lambda: [sampler.sample(*x) for sampler, x in calls]
+    return lambda: [sampler.sample(*x, feats=None) for sampler, x in calls]
 
 
 def isr_positives(images: list[dict]) -> Callable:

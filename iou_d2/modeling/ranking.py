@@ -81,14 +81,14 @@ class ScoreRankWeights(RankWeights):
     score_thresh: float = 0.05
     nms_thresh: float = 0.5
 
-    def importance(self, samples: Samples, negatives: Tensor, quota: int) -> Tensor:
-        """[R]: 1 for the first in rank, falling from there, and 0 for rows that are not ranked."""
+    def importance(self, samples: Samples, negatives: Tensor, quota: int) -> Tensor | None:
+        """[R]: 1 for the first in rank, falling from there, and 0 if not ranked. None if none is."""
         foreground = samples.log_probs[:, :-1]
         best = foreground.amax(1).exp()
         rows = negatives[best[negatives] > self.score_thresh]
-        importance = torch.zeros_like(best)
         if not len(rows):
-            return importance
+            return None
+        importance = torch.zeros_like(best)
         boxes = samples.regressed_boxes(rows, foreground.index_select(0, rows).argmax(1))
         # The method suppresses from the threshold on, and NMS only above it.
         clusters = nms_leaders(boxes, best[rows], torch.zeros_like(rows), self.nms_thresh - 1e-7)

@@ -124,15 +124,13 @@ class Sampler:
 
         quota = min(count - len(positives), len(negatives))
         strata = partial(self.neg_strata, max_iou=positive_iou) if self.neg_strata else None
+        ranking = self.neg_weights if quota else None
+        importance = ranking.importance(samples, negatives, quota) if ranking and samples else None
+        priority = importance if priority is None else priority
+        negatives = _choose(negatives, quota, priority, strata, matches.gt_ious)
         weights = matches.gt_ious.new_ones(len(positives) + quota)
-        if self.neg_weights and samples and quota:
-            importance = self.neg_weights.importance(samples, negatives, quota)
-            priority = importance if priority is None else priority
-            negatives = _choose(negatives, quota, priority, strata, matches.gt_ious)
-            losses = samples.cls_loss[negatives]
-            weights[len(positives) :] = self.neg_weights(importance[negatives], losses)
-        else:
-            negatives = _choose(negatives, quota, priority, strata, matches.gt_ious)
+        if ranking and samples and importance is not None:
+            weights[len(positives) :] = ranking(importance[negatives], samples.cls_loss[negatives])
         return torch.cat([positives, negatives]), weights
 
 
