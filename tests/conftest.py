@@ -110,19 +110,18 @@ def base_run(train, tmp_path_factory):
     return folder
 
 
+def attach(train, base_run, method):
+    folder, start = base_run.with_name(method), base_run / "model_final.pth"
+    settings = [f"train.init_checkpoint={start}", "train.max_iter=250"]
+    assert train(folder, "--methods", f"{method},freeze", *settings) == 0
+    return folder
+
+
 @pytest.fixture(scope="session")
 def iou_run(train, base_run):
-    """IoU-Net on the frozen `base_run`."""
-    folder = base_run.with_name("iou")
-    start = f"train.init_checkpoint={base_run / 'model_final.pth'}"
-    assert train(folder, "--methods", "iou_net,freeze", start, "train.max_iter=300") == 0
-    return folder
+    return attach(train, base_run, "iou_net")
 
 
 @pytest.fixture(scope="session")
 def plus_run(train, base_run):
-    """The recommended recipe on the frozen `base_run`."""
-    folder = base_run.with_name("plus")
-    start = f"train.init_checkpoint={base_run / 'model_final.pth'}"
-    assert train(folder, "--methods", "iou_net_plus,freeze", start, "train.max_iter=200") == 0
-    return folder
+    return attach(train, base_run, "iou_net_plus")

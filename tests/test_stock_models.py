@@ -38,9 +38,9 @@ def make_plausible(model):
 
     def rescale(name, layer, inputs):
         hooks.pop(name).remove()
-        layer.weight *= (0.2 if "bbox_pred" in name or "deltas" in name else 1) / layer.forward(
-            *inputs
-        ).std()
+        spread = 0.2 if "bbox_pred" in name or "deltas" in name else 1
+        spread = 2 if "cls_score" in name and "box_predictor" in name else spread
+        layer.weight *= spread / layer.forward(*inputs).std()
 
     hooks = {
         name: layer.register_forward_pre_hook(partial(rescale, name))

@@ -68,6 +68,10 @@ class Milestones(HookBase):
         self.seconds: float = resumed.get("seconds", 0.0)
         self.metrics: dict[str, float] = {}
 
+    def before_train(self) -> None:
+        if self.trainer.iter == self.trainer.max_iter:  # it may have stopped while evaluating
+            self.evaluate()
+
     def before_step(self) -> None:
         self.step_start = time.perf_counter()
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from detectron2.engine import hooks
 from detectron2.utils import comm
-from detectron2.utils.events import EventStorage, JSONWriter, TensorboardXWriter
+from detectron2.utils.events import JSONWriter, TensorboardXWriter
 from omegaconf import DictConfig
 
 from ..config import build, load_config, save_config
@@ -72,9 +72,8 @@ def run_training(cfg: DictConfig, resume: bool = False) -> dict[str, float]:
         raise UserError("training needs data.train_json, and data.image_root for its images")
     source = cfg.train.init_checkpoint
     weights = resumed or (read_weights(source) if source else None)
-    need: Need = (
-        "all" if resumed else "detector" if cfg.model.get("freeze_detector") else "backbone"
-    )
+    need: Need = "detector" if cfg.model.get("freeze_detector") else "backbone"
+    need = "all" if resumed else need
     classes = _classes(train, weights, need)
     train, val = train.with_classes(classes), val and val.with_classes(classes)
     training_data.fit_config(cfg, train)
@@ -93,9 +92,8 @@ def run_training(cfg: DictConfig, resume: bool = False) -> dict[str, float]:
         del weights, resumed  # a second copy of the model
         if progress:
             _report_changes(cfg, folder)
-        return _train(
-            cfg, folder, model, train, Milestones(cfg, folder, classes, val, progress), progress
-        )
+        milestones = Milestones(cfg, folder, classes, val, progress)
+        return _train(cfg, folder, model, train, milestones, progress)
 
 
 def _train(
@@ -112,8 +110,6 @@ def _train(
     trainer = Trainer(model, cfg, training_data.batches(cfg, train, start))
     if progress:
         trainer.load_state_dict(progress)
-        for group in trainer.optimizer.param_groups:
-            group["initial_lr"] = group["lr"]
     schedule = hooks.LRScheduler(scheduler=build(cfg, "lr_multiplier"))
     trainer.register_hooks([hooks.IterationTimer(), schedule, milestones])
     if comm.is_main_process():
@@ -126,32 +122,17 @@ def _train(
         ]
         trainer.register_hooks([hooks.PeriodicWriter(writers, cfg.train.log_period)])
     precision = str(trainer.dtype or torch.float32).removeprefix("torch.")
-    logger.info(
-        f"Steps {start + 1} to {end} on {model.device}, in {precision}"
-        if start < end
-        else "The training is complete"
-    )
-
-    if start < end:
-        with trainer.deferring_signals():
-            trainer.train(start, end)
-    else:
-        with EventStorage(end - 1) as trainer.storage:
-            milestones.evaluate()
-            for writer in writers if comm.is_main_process() else []:
-                writer.write()
-                writer.close()
+    logger.info(f"{end - start} steps to go, on {model.device} in {precision}")
+    with trainer.deferring_signals():
+        trainer.train(start, end)
     logger.info(f"The run is in {folder.path}")
     return milestones.metrics
 
 
 def pin_paths(cfg: DictConfig) -> None:
     """Absolute paths let the saved config be used from any folder."""
-    keys = [(cfg.data, key) for key in cfg.data] + [
-        (cfg.train, "init_checkpoint"),
-        (cfg.train, "output_dir"),
-    ]
-    for node, key in keys:
+    keys = [(cfg.train, "init_checkpoint"), (cfg.train, "output_dir")]
+    for node, key in [*keys, *((cfg.data, key) for key in cfg.data)]:
         if node[key] and "://" not in str(node[key]):
             node[key] = as_literal(str(Path(node[key]).expanduser().absolute()))
 

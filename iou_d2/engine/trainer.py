@@ -101,6 +101,8 @@ class Trainer(TrainerBase):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes the optimiser's moments but not its settings, which stay the config's."""
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["optimizer"]})
+        for group in self.optimizer.param_groups:
+            group["initial_lr"] = group["lr"]  # a scheduler that starts late looks for this
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         if state["loss_normalizer"] is not None:

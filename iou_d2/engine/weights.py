@@ -58,58 +58,71 @@ def load_weights(
     """Raises if what `need` names is missing or does not fit. Logs what else starts afresh."""
     state = model.state_dict()
     tensors = _named_as_in(state, weights, cfg)
-    faults = {}
-    other_classes = weights.classes and class_names(weights.classes) != class_names(classes)
-    for name, tensor in state.items():
-        if name not in tensors:
-            # Caffe2's norms come with their statistics folded in, which the defaults express.
-            if not ("num_batches" in name or (weights.naming == "caffe2" and ".running_" in name)):
-                faults[name] = "missing"
-        elif tensors[name].shape != tensor.shape:
-            faults[name] = (
-                f"{list(tensors[name].shape)} in the file, {list(tensor.shape)} in the model"
-            )
-        elif other_classes and _PER_CLASS.search(name):
-            faults[name] = "trained for other classes"
-        elif not tensors[name].isfinite().all():
-            faults[name] = "not finite"
-    if all(name in faults or name not in tensors for name in state):
+    unfit = _unfit(state, tensors, weights, classes)
+    if all(name in unfit or name not in tensors for name in state):
         raise UserError(f"{weights.source} matches none of the model's weights")
-
-    def needed(name: str) -> bool:
-        return {"all": True, "detector": "iou_branch" not in name, "backbone": "bottom_up" in name}[
-            need
-        ]
-
-    problems = [f"{name}: {cause}" for name, cause in faults.items() if needed(name)]
+    faults = unfit | _rewired(weights.trained_with, wiring(cfg))
     if weights.naming in ("detectron2", "torchvision"):  # the others may keep their own names
-        unused = [x for x in tensors if x not in state and not _OPTIONAL.search(x)]
-        problems += [f"{name}: not in the model" for name in unused if needed(name)]
-    now = wiring(cfg)
-    rewired = [
-        (key, f"{key}: {weights.trained_with.get(key)} in training, {now.get(key)} now")
-        for key in sorted(weights.trained_with.keys() | now.keys())
-        if weights.trained_with.get(key) != now.get(key)
-        and weights.trained_with
-        and ((key in weights.trained_with and key in now) or ".balance." in key)
-    ]
-    problems += [text for key, text in rewired if needed(key)]
-    if problems:
+        unused = (name for name in tensors if name not in state and not _OPTIONAL.search(name))
+        faults |= dict.fromkeys(unused, "not in the model")
+    if fatal := [f"{name}: {cause}" for name, cause in faults.items() if _is_needed(name, need)]:
         raise UserError(
-            f"{weights.source} does not fit the model:{listing(problems)}\n"
+            f"{weights.source} does not fit the model:{listing(fatal)}\n"
             "Use the config, methods and classes that it was trained with."
         )
 
     # Half of an IoU head is no use, and one that saw other inputs is misleading.
-    if any("iou_branch" in name for name in [*faults, *dict(rewired)]) and need == "detector":
-        faults |= {name: faults.get(name, "reset") for name in state if "iou_branch" in name}
+    if any("iou_branch" in name for name in faults):
+        unfit = {name: "belongs to another head" for name in state if "iou_branch" in name} | unfit
     model.load_state_dict(
-        state | {k: v for k, v in tensors.items() if k in state and k not in faults}
+        state | {k: v for k, v in tensors.items() if k in state and k not in unfit}
     )
-    if faults:
-        layers = {name.rpartition(".")[0]: cause for name, cause in reversed(faults.items())}
-        lines = [f"{layer}: {cause}" for layer, cause in reversed(layers.items())]
+    if layers := {name.rpartition(".")[0]: cause for name, cause in unfit.items()}:
+        lines = [f"{layer}: {cause}" for layer, cause in layers.items()]
         logger.info(f"Not taken from {weights.source}, so starting afresh:{listing(lines, 60)}")
+
+
+def _is_needed(name: str, need: Need) -> bool:
+    if need == "backbone":
+        return "bottom_up" in name
+    return need == "all" or "iou_branch" not in name
+
+
+def _unfit(
+    state: dict[str, Tensor],
+    tensors: dict[str, Tensor],
+    weights: Weights,
+    classes: Sequence[Category],
+) -> dict[str, str]:
+    """Why each of the model's tensors that cannot be taken from `tensors` cannot."""
+    causes = {}
+    other_classes = weights.classes and class_names(weights.classes) != class_names(classes)
+    for name, ours in state.items():
+        if (given := tensors.get(name)) is None:
+            # Caffe2's norms come with their statistics folded in, which the defaults express.
+            if not ("num_batches" in name or (weights.naming == "caffe2" and ".running_" in name)):
+                causes[name] = "missing"
+        elif given.shape != ours.shape:
+            causes[name] = f"{list(given.shape)} in the file, {list(ours.shape)} in the model"
+        elif other_classes and _PER_CLASS.search(name):
+            causes[name] = "trained for other classes"
+        elif not given.isfinite().all():
+            causes[name] = "not finite"
+    return causes
+
+
+def _rewired(trained: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
+    """A key that only one side spells out may be at its default on the other, and is let pass.
+
+    `balance` is not: without refinement it has no weights to give it away.
+    """
+    keys = trained.keys() & now.keys()
+    keys |= {key for key in [*trained, *now] if trained and ".balance." in key}
+    return {
+        key: f"{trained.get(key)} in training, {now.get(key)} now"
+        for key in sorted(keys)
+        if trained.get(key) != now.get(key)
+    }
 
 
 def check_can_start_from_nothing(model: Detector) -> None:

@@ -42,11 +42,8 @@ class Suppression:
 
     def pick(self, candidates: Instances, nms_thresh: float, topk: int) -> tuple[Tensor, Tensor]:
         """The survivors' rows and scores."""
-        boxes, scores, classes = (
-            candidates.pred_boxes.tensor,
-            candidates.scores,
-            candidates.pred_classes,
-        )
+        boxes, classes = candidates.pred_boxes.tensor, candidates.pred_classes
+        scores = candidates.scores
         ious = candidates.pred_ious if self.guided else None
         if self.decay != "hard":
             keep, scores = soft_nms(
@@ -154,6 +151,5 @@ class Selection:
         assert self.iou_branch is not None
         if self.iou_branch.head.offset_pred is None:
             return self.assess(features, instances, self.refiner or GradientAscent())
-        return self.assess(
-            features, self.assess(features, instances, move_edges=True), self.refiner
-        )
+        moved = self.assess(features, instances, move_edges=True)
+        return self.assess(features, moved, self.refiner)

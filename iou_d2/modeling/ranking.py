@@ -82,7 +82,7 @@ class ScoreRankWeights(RankWeights):
     nms_thresh: float = 0.5
 
     def importance(self, samples: Samples, negatives: Tensor, quota: int) -> Tensor | None:
-        """[R]: 1 for the first in rank, falling from there, and 0 if not ranked. None if none is."""
+        """[R]: 1 for the first in rank, falling from there; 0 if not ranked. None if none is."""
         foreground = samples.log_probs[:, :-1]
         best = foreground.amax(1).exp()
         rows = negatives[best[negatives] > self.score_thresh]
