@@ -234,6 +234,7 @@ def test_two_processes_of_which_one_sees_only_empty_images(train, base_run, shap
     )
     output = process.communicate(timeout=300)[0]
     assert process.returncode == 0, output
+    assert "Warning" not in output
     first, second = (torch.load(tmp_path / f"rank{rank}.pth") for rank in range(2))
     assert first["objects"] > 0 == second["objects"]
     assert_close(first["parameters"], second["parameters"], rtol=0, atol=0)
