@@ -20,11 +20,12 @@ if torch.__version__ < "2.10":
 # With the stable ABIs of PyTorch 2.10 and Python, one build serves later versions of both.
 COMMON = ["-O3", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
 FLAGS = {
-    "cxx": [*COMMON, "-g0", "-fno-trapping-math", "-Wno-psabi"],
+    "cxx": [*COMMON, "-g0", "-fno-trapping-math", "-fvisibility=hidden", "-Wno-psabi"],
     "nvcc": [*COMMON, "-DUSE_CUDA"],
 }
-WITH_CUDA = os.environ.get("FORCE_CUDA") == "1" or bool(CUDA_HOME and torch.version.cuda)
-if WITH_CUDA and not (CUDA_HOME and torch.version.cuda):
+CAN_BUILD_CUDA = bool(CUDA_HOME and torch.version.cuda)
+WITH_CUDA = {"0": False, "1": True}.get(os.environ.get("FORCE_CUDA", ""), CAN_BUILD_CUDA)
+if WITH_CUDA and not CAN_BUILD_CUDA:
     raise SystemExit("FORCE_CUDA=1 needs a CUDA build of PyTorch, and a toolkit at CUDA_HOME.")
 if WITH_CUDA and not torch.cuda.is_available():
     # With no GPU to ask, PyTorch would not know what to compile for.
