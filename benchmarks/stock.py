@@ -17,6 +17,6 @@ def stock_model(cfg: DictConfig) -> nn.Module:
     model.proposal_generator._target_ = RPN
     model.roi_heads._target_ = StandardROIHeads
     model.roi_heads.box_pooler.update(_target_=ROIPooler, pooler_type="ROIAlignV2")
-    for slot in ("iou_branch", "suppression", "refiner"):
+    for slot in ("iou_branch", "suppression", "voting", "refiner"):
         model.roi_heads.pop(slot, None)
     return instantiate(model)

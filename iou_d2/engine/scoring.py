@@ -1,8 +1,9 @@
 """COCO's metrics, by Detectron2's compiled evaluator."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 import pycocotools.mask as rle
@@ -36,6 +37,14 @@ class Scores:
         return {name: float(value) for name, value in metrics.items() if not np.isnan(value)}
 
 
+class _Cell(NamedTuple):
+    """One class in one image."""
+
+    record: dict
+    objects: list[dict]
+    detections: list[dict]
+
+
 def score(
     dataset: Dataset,
     results: Sequence[list[dict]],
@@ -45,59 +54,71 @@ def score(
     """Scores each record's COCO results, whose `category_id` is a position in the categories.
 
     It works on positions, so the ids in the files, 0 among them, cannot affect the score. Unlike
-    pycocotools, it measures overlaps only for the classes that an image has.
+    pycocotools, it spends nothing on the classes that an image lacks.
     """
     params = Params(task)
-    params.catIds = list(range(len(dataset.categories)))
-    params.imgIds = list(range(len(dataset.records)))
     if oks_sigmas is not None:
         params.kpt_oks_sigmas = np.array(oks_sigmas)
-    limit = params.maxDets[-1]
-    params.maxDets = [limit]
+    params.maxDets = params.maxDets[-1:]
     # pycocotools breaks ties between images by their ids.
-    order = sorted(
-        params.imgIds, key=lambda k: (isinstance(x := dataset.records[k]["image_id"], str), x)
-    )
-    ious, truths, found = ([[[] for _ in params.catIds] for _ in order] for _ in range(3))  # type: ignore[var-annotated]
-    serial = 0
-    for image, index in enumerate(order):
-        record = dataset.records[index]
-        by_class: dict[int, tuple[list[dict], list[dict]]] = defaultdict(lambda: ([], []))
+    pairs = zip(dataset.records, results, strict=True)
+    in_order = sorted(pairs, key=lambda pair: (isinstance(x := pair[0]["image_id"], str), x))
+    by_class: list[list[_Cell]] = [[] for _ in dataset.categories]
+    for record, detections in in_order:
+        labels = {x["category_id"] for x in [*record["annotations"], *detections]}
+        cells = {label: _Cell(record, [], []) for label in labels}
         for annotation in record["annotations"]:
-            by_class[annotation["category_id"]][0].append(annotation)
-        for result in sorted(results[index], key=lambda x: -x["score"]):
-            by_class[result["category_id"]][1].append(result)
-        for label, (objects, detections) in by_class.items():
-            del detections[limit:]
-            for x in objects:
-                serial += 1
-                ignored = bool(x["iscrowd"]) or (
-                    task == "keypoints" and not any(x["keypoints"][2::3])
-                )
-                truths[image][label].append(
-                    _C.InstanceAnnotation(serial, 0.0, x["area"], bool(x["iscrowd"]), ignored)
-                )
-            for x in detections:
-                serial += 1
-                found[image][label].append(
-                    _C.InstanceAnnotation(serial, x["score"], _area(x, task), False, False)
-                )
-            if objects and detections:
-                ious[image][label] = _overlaps(objects, detections, record, params).tolist()
+            cells[annotation["category_id"]].objects.append(annotation)
+        for result in sorted(detections, key=lambda x: -x["score"]):
+            cells[result["category_id"]].detections.append(result)
+        for label, cell in cells.items():
+            del cell.detections[params.maxDets[0] :]
+            by_class[label].append(cell)
 
-    per_image = _C.COCOevalEvaluateImages(
-        params.areaRng, limit, params.iouThrs, ious, truths, found
-    )
-    totals = _C.COCOevalAccumulate(params, per_image)
-    # [thresholds, recalls, classes, sizes, 1], with -1 where there is no object
-    precision = np.reshape(totals["precision"], totals["counts"])[..., 0].mean(1)
-    ap = np.where(precision < 0, np.nan, 100 * precision)
+    ap = np.stack([_class_ap(cells, params) for cells in by_class], 1)
     by_size = {
         _SIZES[label]: float(np.nanmean(ap[..., k]))
         for k, label in enumerate(params.areaRngLbl)
         if k and not np.isnan(ap[..., k]).all()
     }
     return Scores(params.iouThrs, ap[..., 0], by_size)
+
+
+def _class_ap(cells: list[_Cell], params: Params) -> np.ndarray:
+    """[thresholds, sizes] for one class, from the images that have it or detect it."""
+    if not any(cell.objects for cell in cells):
+        return np.full((len(params.iouThrs), len(params.areaRng)), np.nan)
+    task, serial = params.iouType, count(1)
+    truths, found, ious = [], [], []
+    for record, objects, detections in cells:
+        crowds = [bool(x["iscrowd"]) for x in objects]
+        unlabelled = [task == "keypoints" and not any(x["keypoints"][2::3]) for x in objects]
+        truths.append(
+            [
+                [
+                    _C.InstanceAnnotation(next(serial), 0.0, x["area"], crowd, crowd or ignored)
+                    for x, crowd, ignored in zip(objects, crowds, unlabelled, strict=True)
+                ]
+            ]
+        )
+        found.append(
+            [
+                [
+                    _C.InstanceAnnotation(next(serial), x["score"], _area(x, task), False, False)
+                    for x in detections
+                ]
+            ]
+        )
+        both = objects and detections
+        ious.append([_overlaps(objects, detections, record, params).tolist() if both else []])
+    params.catIds, params.imgIds = [0], list(range(len(cells)))
+    matches = _C.COCOevalEvaluateImages(
+        params.areaRng, params.maxDets[0], params.iouThrs, ious, truths, found
+    )
+    totals = _C.COCOevalAccumulate(params, matches)
+    # [thresholds, recalls, 1, sizes, 1], with -1 where there is no object
+    precision = np.reshape(totals["precision"], totals["counts"])[:, :, 0, :, 0].mean(1)
+    return np.where(precision < 0, np.nan, 100 * precision)
 
 
 def _area(result: dict, task: str) -> float:
