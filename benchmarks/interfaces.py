@@ -1,7 +1,6 @@
 """The commands, `Predictor`, data and each method's training step, on a trained run's own data."""
 
 import logging
-import os
 import subprocess
 import sys
 import tempfile
@@ -32,7 +31,7 @@ from iou_d2.method_table import BUNDLES, METHODS
 from .harness import in_new_process, peak_memory, resident, show, speed_up, time_side_by_side
 from .stock import stock_model
 
-IMAGES = 100
+IMAGES = 60
 
 
 def _stock_twin(predictor: Predictor) -> torch.nn.Module:
@@ -96,15 +95,20 @@ def _stock_loop(run: Path, files: list[str]) -> tuple[float, float]:
     return time.perf_counter() - start, resident("VmHWM")
 
 
-def _command(*arguments: object) -> tuple[float, float]:
-    start, quiet = time.perf_counter(), {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    process = subprocess.Popen(
-        [Path(sys.executable).with_name("iou-d2"), *map(str, arguments)], **quiet
-    )
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise RuntimeError(f"iou-d2 {arguments} failed")
-    return time.perf_counter() - start, usage.ru_maxrss / 1024
+# A child's peak memory starts from its parent's, so a small program stands between.
+_LAUNCHER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
+"""
+
+
+def _command(*arguments: object) -> list[float]:
+    """Seconds and peak MiB."""
+    command = [Path(sys.executable).with_name("iou-d2"), *map(str, arguments)]
+    output = subprocess.check_output([sys.executable, "-c", _LAUNCHER, *command])
+    return [float(number) for number in output.split()]
 
 
 def _commands(run: Path, folder: Path) -> None:
