@@ -31,8 +31,9 @@ cuda-compile: env
 
 # The CPU operators' tests under AddressSanitizer, on a copy of the package.
 asan: env
-	$(RUN) CXXFLAGS=-fsanitize=address LDFLAGS=-fsanitize=address \
-	  python setup.py --quiet build --build-base build/asan-objects --build-lib build/asan
+	$(RUN) CFLAGS=-fsanitize=address LDFLAGS=-fsanitize=address \
+	  python setup.py --quiet build --build-base build/asan-objects --build-lib build/asan --force
+	@grep -q __asan_report build/asan/iou_d2/_C.*so || { echo "The build is not instrumented." >&2; exit 1; }
 	$(RUN) LD_PRELOAD="$(PREFIX)/lib/libasan.so $(PREFIX)/lib/libstdc++.so" ASAN_OPTIONS=detect_leaks=0 \
 	  pytest -q -o pythonpath=build/asan $(OPERATOR_TESTS) -k "not cuda and not twin and not compile"
 
