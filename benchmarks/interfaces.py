@@ -50,7 +50,10 @@ def _in_memory(run: Path) -> None:
     predictor = Predictor(run)
     cfg, stock = predictor.cfg, _stock_twin(predictor)
     images = [read_image(x["file_name"]) for x in load_split(cfg, "val").records[:8]]
-    one_by_one = lambda: [_stock_predict(stock, predictor, x) for x in images]  # noqa: E731
+
+    def one_by_one() -> list[dict]:
+        return [_stock_predict(stock, predictor, x) for x in images]
+
     train = load_split(cfg, "train")
     mapper = build(cfg, "dataloader.train.mapper", _target_=DatasetMapper)
     stock_batches = iter(

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from ..errors import UserError, nearest
 from .nodes import as_literal, leaves, target_of
@@ -25,8 +26,15 @@ def apply_overrides(cfg: DictConfig, overrides: Iterable[str]) -> None:
                 "whole override in quotes for the shell."
             )
         node, name = _locate(cfg, key.replace("[", ".").replace("]", ""))
-        current = node[name] if isinstance(name, int) else node.get(name)
-        node[name] = _parse(key, text, current)
+        try:
+            node[name] = _parse(key, text, _child(node, name))
+            _child(node, name)  # follows a reference, if the value is one
+        except OmegaConfBaseException as error:
+            raise UserError(f"{override}: {str(error).splitlines()[0]}") from error
+
+
+def _child(node: Any, name: str | int) -> Any:
+    return node[name] if isinstance(name, int) else node.get(name)
 
 
 def _locate(cfg: DictConfig, key: str) -> tuple[Any, Any]:
@@ -45,7 +53,7 @@ def _locate(cfg: DictConfig, key: str) -> tuple[Any, Any]:
             raise UserError(f"the config has no key {key}.{hint}")
         name = int(part) if isinstance(node, ListConfig) else part
         if depth + 1 < len(parts):
-            node = node[name] if isinstance(name, int) else node.get(name)
+            node = _child(node, name)
     return node, name
 
 

@@ -55,15 +55,7 @@ def read_boxes(
     else:
         if not (isinstance(header, dict) and {"images", "categories"} <= header.keys()):
             raise UserError(f"{index if is_results else path} needs `images` and `categories`")
-        by_name = {x["name"]: k for k, x in enumerate(classes)}
-        labels = dict(
-            faults.each(
-                "categories",
-                header["categories"],
-                lambda x: (id_key(x["id"]), by_name.get(category_name(x))),
-            )
-        )
-        images = dict(faults.each("images", header["images"], lambda x: (id_key(x["id"]), x)))
+        labels, images = _listed_in(header, classes, faults)
     found: dict[Path, list[Entry]] = defaultdict(list)
 
     def add(fields: dict) -> None:
@@ -88,6 +80,18 @@ def read_boxes(
     list(faults.each("results" if is_results else "annotations", entries, add))
     faults.report()
     return BoxFile(content, found)
+
+
+def _listed_in(
+    header: dict, classes: Sequence[Category], faults: Faults
+) -> tuple[dict[str, int | None], dict[str, dict]]:
+    """By id: the model's class for each category, if it has one, and each image's record."""
+    by_name = {x["name"]: k for k, x in enumerate(classes)}
+    names = faults.each(
+        "categories", header["categories"], lambda x: (id_key(x["id"]), category_name(x))
+    )
+    labels = {key: by_name.get(name) for key, name in names}
+    return labels, dict(faults.each("images", header["images"], lambda x: (id_key(x["id"]), x)))
 
 
 def _infer_images(

@@ -15,7 +15,7 @@ from .dataset import Dataset
 Split = Literal["train", "val"]
 
 
-def registered_names(cfg: DictConfig, split: Split) -> list[str]:
+def _registered_names(cfg: DictConfig, split: Split) -> list[str]:
     names = cfg.dataloader["train" if split == "train" else "test"].dataset.names or []
     return [names] if isinstance(names, str) else list(filter(None, names))
 
@@ -33,7 +33,7 @@ def load_split(cfg: DictConfig, split: Split) -> Dataset | None:
         if not root.is_dir():
             raise UserError(f"the folder for the images of data.{split}_json is missing: {root}")
         return read_coco(Path(annotations), root)
-    parts = [_registered(name, split) for name in registered_names(cfg, split)]
+    parts = [_registered(name, split) for name in _registered_names(cfg, split)]
     if len(parts) < 2:
         return parts[0] if parts else None
     if split == "val":

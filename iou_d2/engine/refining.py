@@ -32,9 +32,8 @@ class _Change(NamedTuple):
 
 def companions(output: Path) -> tuple[Path, Path]:
     """Where the list of loose boxes and its picture go."""
-    return output.with_name(f"{output.stem}.loose.json"), output.with_name(
-        f"{output.stem}.loose.jpg"
-    )
+    stem = f"{output.stem}.loose"
+    return output.with_name(f"{stem}.json"), output.with_name(f"{stem}.jpg")
 
 
 def refine_file(predictor: Predictor, boxes: BoxFile, output: Path, listed: int) -> None:

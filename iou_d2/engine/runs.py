@@ -8,7 +8,7 @@ import torch
 from detectron2.engine import hooks
 from detectron2.utils import comm
 from detectron2.utils.events import JSONWriter, TensorboardXWriter
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from ..config import build, load_config, save_config
 from ..config.loading import as_saved
@@ -138,10 +138,18 @@ def pin_paths(cfg: DictConfig) -> None:
 
 
 def _check_counts(cfg: DictConfig) -> None:
-    least = {"max_iter": 1, "log_period": 1, "eval_period": 0}
+    least = {
+        "train.max_iter": 1,
+        "train.log_period": 1,
+        "train.eval_period": 0,
+        "train.checkpointer.max_to_keep": 0,
+        "train.clip_grad_norm": 0,
+        "dataloader.train.num_workers": 0,
+    }
     for key, minimum in least.items():
-        if cfg.train[key] < minimum:
-            raise UserError(f"train.{key} must be at least {minimum}, not {cfg.train[key]}")
+        value = OmegaConf.select(cfg, key) or 0
+        if not isinstance(value, int | float) or value < minimum:
+            raise UserError(f"{key} must be at least {minimum}, not {value!r}")
 
 
 def _resume_point(cfg: DictConfig, folder: RunFolder, resume: bool) -> Weights | None:

@@ -45,6 +45,12 @@ class BoxStage:
     predictor: FastRCNNOutputLayers
     matcher: Matcher
 
+    def __post_init__(self) -> None:
+        if shape := getattr(self.head, "output_shape", None):
+            size = shape.channels * (shape.height or 1) * (shape.width or 1)
+            if size != self.predictor.cls_score.in_features:
+                raise ValueError(f"box_predictor.input_shape.channels must be the head's {size}")
+
     @property
     def positive_iou(self) -> float:
         return self.matcher.thresholds[1]

@@ -7,7 +7,6 @@ from detectron2.layers import Conv2d, FrozenBatchNorm2d
 from detectron2.modeling.backbone import BasicStem
 from detectron2.modeling.roi_heads import BaseKeypointRCNNHead
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 _HAS_ONEDNN = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
@@ -63,17 +62,14 @@ class _OneDnnProduct(torch.autograd.Function):
         )
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` on [R, C], through oneDNN for float32: on AMD processors MKL is half as fast."""
-    plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if _HAS_ONEDNN and plain and x.dim() == 2 and len(x) >= 8 and not torch.compiler.is_compiling():
-        return _OneDnnProduct.apply(x, weight, bias)
-    return F.linear(x, weight, bias)
-
-
 class OneDnnLinear(nn.Linear):
+    """Multiplies float32 through oneDNN: on AMD processors MKL is half as fast."""
+
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
+        plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if plain and x.dim() == 2 and len(x) >= 8 and not torch.compiler.is_compiling():
+            return _OneDnnProduct.apply(x, self.weight, self.bias)
+        return super().forward(x)
 
 
 def speed_up(model: nn.Module) -> None:
@@ -86,7 +82,7 @@ def speed_up(model: nn.Module) -> None:
                 module.activation.inplace = True
         elif type(module) is BasicStem:
             module.__class__ = SlicingStem
-        elif type(module) is nn.Linear and module.weight.numel() >= 2**18:
+        elif type(module) is nn.Linear and module.weight.numel() >= 2**18 and _HAS_ONEDNN:
             module.__class__ = OneDnnLinear
     # A keypoint head's loss takes a view that needs NCHW.
     heads = [x for x in model.modules() if isinstance(x, BaseKeypointRCNNHead)]

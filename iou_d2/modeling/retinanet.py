@@ -15,6 +15,7 @@ from .inference import Selection, Suppression
 from .iou_branch import IoUBranch
 from .losses import BoxLoss, require_smooth_l1
 from .refinement import GradientAscent
+from .rpn import check_anchor_count
 from .samples import Matches, Samples, match
 from .voting import BoxVoting
 
@@ -56,6 +57,7 @@ class IoURetinaNet(Detector, RetinaNet):
         **stock: Any,
     ) -> None:
         RetinaNet.__init__(self, **stock)
+        check_anchor_count(self.anchor_generator, self.head.bbox_pred.out_channels // 4)
         if box_loss:
             require_smooth_l1(self.box_reg_loss_type, "box_loss")
         self.head_in_features: list[str] = list(self.head_in_features)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from detectron2.modeling.anchor_generator import DefaultAnchorGenerator
 from detectron2.modeling.proposal_generator import RPN, StandardRPNHead
 from detectron2.modeling.sampling import subsample_labels
 from detectron2.structures import Boxes, ImageList, Instances
@@ -13,6 +14,14 @@ from torch.nn import functional as F
 from ..ops import nms, pool_pyramid
 from .boxes import clip, iou
 from .losses import require_smooth_l1
+
+
+def check_anchor_count(generator: DefaultAnchorGenerator, predicted: int) -> None:
+    """Indexing would pair predictions with the wrong anchors, and raise nothing."""
+    if {predicted} != (made := set(generator.num_anchors)):
+        raise ValueError(
+            f"head.num_anchors is {predicted}, but anchor_generator makes {made} a cell"
+        )
 
 
 class SparseRPN(RPN):
@@ -33,6 +42,7 @@ class SparseRPN(RPN):
             self.rpn_head.conv, nn.Conv2d
         ):
             raise ValueError("SparseRPN needs a StandardRPNHead with one hidden convolution")
+        check_anchor_count(self.anchor_generator, self.rpn_head.objectness_logits.out_channels)
         if negatives_per_positive is not None and negatives_per_positive <= 0:
             raise ValueError("negatives_per_positive must be None or positive")
         self.negatives_per_positive = negatives_per_positive
