@@ -71,7 +71,7 @@ def labelled(
     pen = ImageDraw.Draw(canvas)
     for box, label, text in reversed(list(zip(boxes.tolist(), classes, labels, strict=True))):
         colour = tuple(round(255 * x) for x in colormaps["tab10"](label % 10)[2::-1])
-        pen.rectangle(box, outline=colour, width=max(1, size // 6))
+        pen.rectangle(box, outline=colour, width=max(2, size // 6))
         corner = box[0], max(0, box[1] - size - 2)
         pen.rectangle(pen.textbbox(corner, text, font), fill=colour)
         pen.text(corner, text, "white", font)
