@@ -42,6 +42,8 @@ def _set_up_messages() -> None:
     for name in ("detectron2.engine.train_loop", "detectron2.config.instantiate"):
         logging.getLogger(name).disabled = True
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    # DDP tells layouts of a 1x1 kernel apart, though they are the same in memory.
+    warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
     # Notices that PyTorch addresses to Detectron2's maintainers.
     warnings.filterwarnings("ignore", "torch.meshgrid")
     warnings.filterwarnings("ignore", "pkg_resources is deprecated")

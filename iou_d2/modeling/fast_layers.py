@@ -84,9 +84,7 @@ def speed_up(model: nn.Module) -> None:
             module.__class__ = SlicingStem
         elif type(module) is nn.Linear and module.weight.numel() >= 2**18 and _HAS_ONEDNN:
             module.__class__ = OneDnnLinear
-    # A keypoint head's loss takes a view that needs NCHW.
-    heads = [x for x in model.modules() if isinstance(x, BaseKeypointRCNNHead)]
-    for weight in set(model.parameters()).difference(*(x.parameters() for x in heads)):
-        # A 1x1 kernel is the same in both layouts, but other strides would upset DDP's buckets.
-        if weight.dim() == 4 and weight[0, 0].numel() > 1:
-            weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    for module in model.modules():
+        if isinstance(module, BaseKeypointRCNNHead):  # its loss takes a view that needs NCHW
+            module.to(memory_format=torch.contiguous_format)
