@@ -46,4 +46,5 @@ def _set_up_messages() -> None:
     warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
     # Notices that PyTorch addresses to Detectron2's maintainers.
     warnings.filterwarnings("ignore", "torch.meshgrid")
+    warnings.filterwarnings("ignore", "TypedStorage is deprecated")
     warnings.filterwarnings("ignore", "pkg_resources is deprecated")
