@@ -12,6 +12,9 @@ void define_operators(Library& m) {
   m.def("pool(" POOLING_ARGUMENTS ") -> Tensor");
   m.def("_pool_feature_grad(Tensor grad, " POOLING_ARGUMENTS ") -> Tensor[]");
   m.def("_pool_box_grad(Tensor grad, " POOLING_ARGUMENTS ") -> Tensor");
+  m.def(
+      "pool_bytes(Tensor image, Tensor rois, float scale, int height, int width, bool aligned) "
+      "-> Tensor");
   m.def("nms_leaders(Tensor boxes, Tensor keys, Tensor groups, float threshold) -> Tensor");
   m.def(
       "soft_nms(Tensor boxes, Tensor scores, Tensor? guide, Tensor groups, float threshold, "

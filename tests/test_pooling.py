@@ -5,10 +5,11 @@ import oracles
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 from torchvision.ops import roi_align
 
-from iou_d2.ops import PrRoIPool, pool_pyramid, prroi_pool
-from iou_d2.ops.plain_pooling import plain_pool_pyramid
+from iou_d2.ops import PrRoIPool, backends, library, pool_pyramid, prroi_pool
+from iou_d2.ops.plain_pooling import TiledPooling, plain_pool_pyramid
 
 NAN, INF = float("nan"), float("inf")
 LAYOUTS = {
@@ -63,6 +64,8 @@ def check_against_the_twin(dtype, layout):
     # Few boxes are staged one by one, and many together.
     for channels, count, size in [
         (1, 3, (1, 1)),
+        (3, 7, (9, 12)),
+        (4, 5, (3, 3)),
         (19, 40, (2, 3)),
         (128, 9, (7, 7)),
         (70, 2, (5, 4)),
@@ -205,9 +208,8 @@ def test_no_boxes(backend):
 @pytest.mark.parametrize("index", [-1, 2, 0.5, NAN, INF])
 def test_bad_batch_index_raises(backend, index):
     arguments = torch.randn(2, 1, 4, 4), torch.tensor([[index, 0.0, 0, 2, 2]]), 2
-    if backend == "emulated cuda":  # the kernel alone, without the check that CUDA tensors get
-        assert not prroi_pool(*arguments).any()
-        return
+    if backend == "emulated cuda":  # the kernel alone, without the check that follows it
+        assert not pool_pyramid([arguments[0]], arguments[1], torch.tensor([0]), 2, [1.0]).any()
     with pytest.raises(RuntimeError, match="batch index"):
         prroi_pool(*arguments)
 
@@ -283,3 +285,52 @@ def test_ops_import_without_detectron2():
     script = "import sys; sys.modules['detectron2'] = None; import iou_d2.ops as o; print(o.nms)"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "function nms" in result.stdout, result.stderr
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("channels", [1, 3, 4, 5])
+def test_bytes_pool_as_their_values(layout, channels):
+    image, rois = torch.randint(256, (2, channels, 30, 41), dtype=torch.uint8), random_rois(9, 40)
+    pooled = prroi_pool(LAYOUTS[layout](image), rois, (5, 12))
+    wanted = oracles.prroi_pool(image.double(), rois, (5, 12), 1.0, True)
+    assert_close(pooled, wanted.float(), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("size", [(7, 7), (3, 11)])
+def test_the_twins_closed_form_is_the_kernels_box_gradient(size):
+    maps = [torch.randn(2, 5, n, n + 3, dtype=torch.float64) for n in (40, 20)]
+    rois, levels = random_rois(30, 80, dtype=torch.float64), torch.randint(2, (30,))
+    rois[0, 3] = -100
+    grad = torch.randn(30, 5, *size, dtype=torch.float64)
+    pooled = pool_pyramid(maps, rois.requires_grad_(), levels, size, [0.5, 0.25])
+    tiles = TiledPooling(maps, [0.5, 0.25], *size, True).cover(rois.detach(), levels)
+    assert_close(tiles.box_gradient(grad), torch.autograd.grad(pooled, rois, grad)[0][:, 1:])
+
+
+def test_the_twins_cost_follows_the_boxes_area():
+    def flops(side, rois):
+        with FlopCounterMode(display=False) as counter:
+            twin((7, 7))(torch.zeros(1, 8, side, side), rois)
+        return counter.get_total_flops()
+
+    boxes = torch.tensor([[0.0, 3, 3, 24, 24]] * 50)
+    long = torch.tensor([[0.0, 3, 3, 290, 6]])
+    assert flops(300, boxes) == flops(30, boxes) > 0
+    assert flops(300, torch.cat([boxes, long])) == flops(300, boxes) + flops(300, long)
+
+
+@pytest.mark.parametrize("broken", [None, "pool", "_pool_feature_grad", "_pool_box_grad"])
+def test_a_device_uses_the_kernels_only_if_they_agree_with_the_twin(monkeypatch, caplog, broken):
+    def slightly_wrong(*arguments, kernel=broken and getattr(library.kernels, broken)):
+        result = kernel(*arguments)
+        return [1.01 * x for x in result] if isinstance(result, list) else 1.01 * result
+
+    if broken:
+        monkeypatch.setattr(library.kernels, broken, slightly_wrong)
+    backends.prroi_kernels_work.cache_clear()
+    state = torch.get_rng_state()
+    with torch.inference_mode():
+        verdicts = [backends.prroi_kernels_work(torch.device("cpu")) for _ in range(2)]
+    assert verdicts == [broken is None] * 2
+    assert caplog.text.count("PrRoIPool uses plain PyTorch") == (broken is not None)
+    assert torch.equal(torch.get_rng_state(), state)

@@ -1,5 +1,6 @@
 // Pooling and its two gradients on the CPU: layouts, threads and registration.
 #include "pooling_kernels.h"
+#include "pooling_narrow.h"
 
 namespace iou_d2 {
 namespace {
@@ -130,12 +131,50 @@ const Sum<T>* gradient_tile(const Plan<Sum<T>>& plan, const View<const T>& grad,
   return tile;
 }
 
+Tensor empty_output(const PoolingArguments& arguments, const Tensor& like) {
+  const Tensor output = torch::stable::new_empty(
+      like, {arguments.rois.size(0), arguments.channels(), arguments.height, arguments.width});
+  prefer_huge_pages(output);
+  return output;
+}
+
+// The output has the type Out, which is that of `like`.
+template <class T, class Out>
+Tensor pool_narrow(const PoolingArguments& arguments, const Tensor& like) {
+  using Real = Sum<T>;
+  const Plan<Real> plan(arguments, false);
+  const Tensor output = empty_output(arguments, like);
+  const View<Out> out(output);
+  const std::vector<View<const T>> maps(arguments.features.begin(), arguments.features.end());
+  for_each_task<Scratch<Real>>(plan.boxes.size(), [&](int64_t index, Scratch<Real>& scratch) {
+    const Box& box = plan.boxes[index];
+    const View<const T>& map = maps[box.level];
+    pool_narrow_box(plan, box, map.line(box.image, 0).data, map.channel, map.row, map.column,
+                    out.line(box.index, 0).data, scratch);
+  });
+  return output;
+}
+
+// An image's bytes pool to float32, so that a large one is never converted whole.
+Tensor pool_bytes(Tensor image, Tensor rois, double scale, int64_t height, int64_t width,
+                  bool aligned) {
+  const std::vector<Tensor> features{image};
+  const std::vector<double> scales{scale};
+  STD_TORCH_CHECK(rois.dim() == 2, "rois must be [R, 5]");
+  const Tensor levels = torch::stable::new_zeros(rois, {rois.size(0)}, ScalarType::Long);
+  const PoolingArguments arguments{features, rois, levels, scales, height, width, kExact, aligned};
+  arguments.check();
+  STD_TORCH_CHECK(arguments.dtype() == ScalarType::Byte && arguments.channels() <= kNarrowChannels,
+                  "the image must be uint8 with at most ", kNarrowChannels, " channels");
+  return pool_narrow<uint8_t, float>(arguments, rois);
+}
+
 template <class T>
 Tensor pool(Of<T>, const PoolingArguments& arguments) {
+  if (arguments.channels() <= kNarrowChannels)
+    return pool_narrow<T, T>(arguments, arguments.features[0]);
   const Plan<Sum<T>> plan(arguments, false);
-  const Tensor output = torch::stable::new_empty(
-      arguments.features[0], {arguments.rois.size(0), plan.channels, plan.height, plan.width});
-  prefer_huge_pages(output);
+  const Tensor output = empty_output(arguments, arguments.features[0]);
   const View<T> out(output);
   const int bins = plan.height * plan.width;
   read_boxes<T>(
@@ -219,6 +258,9 @@ std::vector<Tensor> feature_grad(Of<T>, const Tensor& grad_tensor,
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(iou_d2, CPU, m) { PoolingOperators<Of>::add_to(m); }
+STABLE_TORCH_LIBRARY_IMPL(iou_d2, CPU, m) {
+  PoolingOperators<Of>::add_to(m);
+  m.impl("pool_bytes", TORCH_BOX(&pool_bytes));
+}
 
 }  // namespace iou_d2

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from detectron2.structures import Boxes
 from torch import Tensor, nn
 
-from ..ops.library import EXACT
-from ..ops.pooling import boxes_to_rois, pool_pyramid
+from ..ops.pooling import EXACT, boxes_to_rois, pool_pyramid
 
 POOLER_TYPES = ("PrRoIPool", "ROIAlignV2", "ROIAlign")
 

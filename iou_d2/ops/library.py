@@ -1,6 +1,5 @@
 """Loads the extension, and gives its operators their shape and autograd rules."""
 
-import os
 from importlib import import_module
 from typing import Any
 
@@ -17,23 +16,17 @@ except ModuleNotFoundError as error:
 
 kernels = torch.ops.iou_d2
 
-# The sampling ratio that selects PrRoIPool's exact integral. Others are RoIAlign's.
-EXACT = -1
-
-# The CUDA kernels have never run on a GPU, so nobody gets their numbers without asking.
-_USE_CUDA_KERNELS = os.environ.get("IOU_D2_CUDA_KERNELS") == "1"
-
-
-def has_kernels(tensor: Tensor) -> bool:
-    """Whether the compiled operators serve this tensor. If not, their twins do."""
-    return tensor.is_cpu or (tensor.is_cuda and _USE_CUDA_KERNELS)
-
 
 @torch.library.register_fake("iou_d2::pool")
 def _pool_shape(
     features: list[Tensor], rois: Tensor, levels: Tensor, scales: list[float], *settings: Any
 ) -> Tensor:
     return features[0].new_empty((rois.shape[0], features[0].shape[1], *settings[:2]))
+
+
+@torch.library.register_fake("iou_d2::pool_bytes")
+def _pool_bytes_shape(image: Tensor, rois: Tensor, scale: float, *settings: Any) -> Tensor:
+    return rois.new_empty((rois.shape[0], image.shape[1], *settings[:2]))
 
 
 @torch.library.register_fake("iou_d2::_pool_feature_grad")

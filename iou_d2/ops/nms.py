@@ -7,19 +7,31 @@ Boxes are [N, 4] as (x1, y1, x2, y2), compared in float32. Only boxes with the s
 import torch
 from torch import Tensor
 
-from .library import has_kernels, kernels
-from .plain_nms import plain_nms, plain_nms_leaders
+from .backends import has_kernels
+from .library import kernels
+from .plain_nms import plain_nms, plain_nms_leaders, plain_soft_nms
+
+# torchvision's NMS takes boxes^2 / 8 bytes on a GPU. More than these go to the CPU's kernel.
+_MAX_PLAIN_BOXES = 2**14
+
+
+def _suits_the_twin(boxes: Tensor) -> bool:
+    return torch.jit.is_tracing() or (not has_kernels(boxes) and len(boxes) <= _MAX_PLAIN_BOXES)
 
 
 def nms_leaders(boxes: Tensor, keys: Tensor, groups: Tensor, iou_threshold: float) -> Tensor:
     """Greedy NMS by falling key. Returns [N]: the box that removed each box, or itself if kept."""
-    find = kernels.nms_leaders if has_kernels(boxes) else plain_nms_leaders
-    return find(_float32(boxes), _float32(keys), groups, iou_threshold)
+    columns = [_float32(boxes), _float32(keys), groups]
+    if _suits_the_twin(boxes):
+        return plain_nms_leaders(columns[0], columns[1], groups, iou_threshold)
+    if not has_kernels(boxes):
+        columns = [x.cpu() for x in columns]
+    return kernels.nms_leaders(*columns, iou_threshold).to(boxes.device)
 
 
 def nms(boxes: Tensor, scores: Tensor, groups: Tensor, iou_threshold: float) -> Tensor:
     """The indices that torchvision's `batched_nms` keeps, negative coordinates included."""
-    if not has_kernels(boxes):
+    if _suits_the_twin(boxes):
         return plain_nms(_float32(boxes), _float32(scores), groups, iou_threshold)
     return ranked_leaders(nms_leaders(boxes, scores, groups, iou_threshold), scores)
 
@@ -65,18 +77,31 @@ def soft_nms(
     """
     if decay not in ("linear", "gaussian") or sigma <= 0:
         raise ValueError(f"decay must be linear or gaussian and sigma positive: {decay}, {sigma}")
-    # In plain PyTorch each pick would cost several launches: one trip to the CPU is cheaper.
-    device = boxes.device if has_kernels(boxes) else "cpu"
-    columns = [None if x is None else _float32(x).to(device) for x in (boxes, scores, ious)]
-    settings = (iou_threshold, decay == "gaussian", sigma, min_score)
-    decayed = kernels.soft_nms(*columns, groups.to(device), *settings).to(boxes.device)
+    boxes, scores = _float32(boxes), _float32(scores)
+    guide = None if ious is None else _float32(ious)
+    settings = (float(iou_threshold), decay == "gaussian", float(sigma), float(min_score))
+    if torch.jit.is_tracing() or has_kernels(boxes):
+        find = plain_soft_nms if torch.jit.is_tracing() else kernels.soft_nms
+        decayed = find(boxes, scores, guide, groups, *settings)
+    else:
+        # In plain PyTorch each pick would cost several launches: one trip to the CPU is cheaper.
+        # A group's number travels as the bits of two floats.
+        columns = [scores[:, None], (scores if guide is None else guide)[:, None]]
+        bits = groups.contiguous()[:, None].view(torch.float32)
+        host = torch.cat([bits, boxes, *columns], 1).cpu()
+        guide = None if guide is None else host[:, 7]
+        groups = host[:, :2].contiguous().view(torch.int64)[:, 0]
+        decayed = kernels.soft_nms(host[:, 2:6], host[:, 6], guide, groups, *settings)
+        decayed = decayed.to(boxes.device, non_blocking=True)
     keep = _by_falling_score(decayed > -torch.inf, decayed)
     return keep, decayed[keep]
 
 
 def ranked_leaders(leaders: Tensor, scores: Tensor) -> Tensor:
     """The boxes that :func:`nms_leaders` kept, by falling score."""
-    return _by_falling_score(leaders == torch.arange(len(leaders), device=leaders.device), scores)
+    return _by_falling_score(
+        leaders == torch.arange(leaders.shape[0], device=leaders.device), scores
+    )
 
 
 def _by_falling_score(kept: Tensor, scores: Tensor) -> Tensor:

@@ -1,33 +1,79 @@
-"""The greedy NMS kernel's twin on torchvision, for devices that have no kernel."""
+"""The NMS kernels' twins, for devices that have no kernel and for tracing."""
 
 import torch
 import torchvision
 from torch import Tensor
+from torch.nn import functional as F
 
 _CHUNK_ELEMENTS = 2**24
 
 
 def plain_nms(boxes: Tensor, keys: Tensor, groups: Tensor, threshold: float) -> Tensor:
-    """The kept indices by falling key."""
-    if not len(boxes):
-        return groups
-    order = keys.nan_to_num(-torch.inf).argsort(descending=True, stable=True)
-    # Groups are moved apart, for which float32 has too few digits. Apple's GPUs have no more.
-    apart = boxes if boxes.device.type == "mps" else boxes.double()
-    apart = apart.where(apart.isfinite().all(1, keepdim=True), 0)
-    apart = apart + groups[:, None] * (apart.max() - apart.min() + 1)
+    """The kept indices by falling key. On a GPU, memory is quadratic in the boxes."""
+    order = keys.where(keys == keys, -torch.inf).argsort(descending=True, stable=True)
+    # Groups are moved apart, for which float32 has few digits. Apple's GPUs and ONNX have no more.
+    narrow = boxes.device.type == "mps" or torch.jit.is_tracing()
+    apart = boxes if narrow else boxes.double()
+    apart = apart.where(apart.abs().sum(1, keepdim=True) < torch.inf, 0)
+    reach = F.pad(apart.abs().flatten(), (0, 1)).max()
+    apart = apart + groups[:, None] * (2 * reach + 1)
     # Distinct scores leave torchvision no tie to break.
-    ranks = torch.arange(len(order), dtype=apart.dtype, device=boxes.device)
-    return order[torchvision.ops.nms(apart[order], -ranks, threshold)]
+    ranks = torch.ones_like(apart[:, 0]).cumsum(0)
+    return order[torchvision.ops.nms(apart[order], 1 / ranks, threshold)]
 
 
 def plain_nms_leaders(boxes: Tensor, keys: Tensor, groups: Tensor, threshold: float) -> Tensor:
     """A removed box belongs to the first kept box of its group that overlaps it."""
     kept = plain_nms(boxes, keys, groups, threshold)
-    leaders = torch.arange(len(boxes), device=boxes.device)
-    for rows in leaders.clone().split(max(1, _CHUNK_ELEMENTS // len(kept))) if len(kept) else []:
-        overlaps = torchvision.ops.box_iou(boxes[rows], boxes[kept]).nan_to_num()
+    rows = torch.arange(boxes.shape[0], device=boxes.device)
+    size = max(1, _CHUNK_ELEMENTS // max(1, len(kept)))
+    leaders = []
+    for chunk in [rows] if torch.jit.is_tracing() else rows.split(size):
         # Capped just above the threshold, so that rounding cannot leave a box without a leader.
-        claims = overlaps.clamp(max=threshold + 1e-6).where(groups[rows, None] == groups[kept], -1)
-        leaders[rows] = kept[claims.argmax(1)]
-    return leaders.index_put_((kept,), kept)
+        claims = _overlaps(boxes[chunk][:, None], boxes[kept]).clamp(max=threshold + 1e-6)
+        claims = claims.where(groups[chunk][:, None] == groups[kept], -1)
+        # The spare column gives `argmax` something to look at when there are no boxes.
+        leaders.append(kept[F.pad(claims, (0, 1), value=-2).argmax(1)])
+    return torch.cat(leaders).scatter(0, kept, kept)
+
+
+def _overlaps(a: Tensor, b: Tensor) -> Tensor:
+    """The IoU of boxes that broadcast together, and 0 where it is undefined."""
+    common = (a[..., 2:].minimum(b[..., 2:]) - a[..., :2].maximum(b[..., :2])).clamp(min=0).prod(-1)
+    areas = (a[..., 2:] - a[..., :2]).prod(-1) + (b[..., 2:] - b[..., :2]).prod(-1)
+    ious = common / (areas - common)
+    return torch.where(ious > 0, ious, torch.zeros_like(ious))
+
+
+@torch.jit.script_if_tracing
+def plain_soft_nms(
+    boxes: Tensor,
+    scores: Tensor,
+    guide: Tensor | None,
+    groups: Tensor,
+    threshold: float,
+    gaussian: bool,
+    sigma: float,
+    min_score: float,
+) -> Tensor:
+    """Each box's final score, or -inf if it is dropped. One pick a round: too slow for a GPU."""
+    gone = torch.full_like(scores, -torch.inf)
+    decayed, rows = gone, torch.arange(scores.shape[0], device=scores.device)
+    alive = scores >= min_score
+    while bool(alive.long().sum() > 0):
+        keys = scores if guide is None else guide
+        pick = torch.where(alive, keys, gone).argmax(0, keepdim=True)
+        picked = rows == pick
+        overlap = _overlaps(boxes[pick], boxes) * (groups == groups[pick])
+        if guide is not None:
+            near = (alive & (overlap > threshold) & (scores > scores[pick])) | picked
+            donor = torch.where(near, scores, gone).argmax(0, keepdim=True)
+            traded = torch.where(rows == donor, scores[pick], scores)
+            scores = torch.where(picked, scores[donor], traded)
+        decayed = torch.where(picked, scores, decayed)
+        if gaussian:
+            scores = scores * (-overlap * overlap / sigma).exp()
+        else:
+            scores = scores * (1 - overlap * (overlap >= threshold))
+        alive = alive & ~picked & (scores >= min_score)
+    return decayed

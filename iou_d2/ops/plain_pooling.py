@@ -1,13 +1,22 @@
-"""The pooling kernels' twin in plain PyTorch, for devices that have no kernel."""
+"""The pooling kernels' twin in plain PyTorch, for devices that have no kernel and for tracing.
+
+PrRoIPool separates by axis. Each box is covered with square tiles of cells, and a tile adds
+vertical weights x cells x horizontal weights to its box. The cost therefore follows the boxes'
+area, however large the maps are, and one long box costs the others nothing.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torchvision.ops import roi_align
 
-from .library import EXACT
+EXACT = -1  # the sampling ratio that selects PrRoIPool's integral; others are RoIAlign's
 
-# Boxes are pooled in chunks whose intermediate result has about this many elements.
-_CHUNK_ELEMENTS = 2**26
+# Tiles are gathered in chunks of about this many elements.
+_CHUNK_ELEMENTS = 2**25
 
 
 def plain_pool_pyramid(
@@ -21,57 +30,177 @@ def plain_pool_pyramid(
     aligned: bool,
 ) -> Tensor:
     """Takes the arguments of the compiled operator. Autograd supplies both gradients."""
-    images, channels = features[0].shape[:2]
-    check_indices(rois, levels, images, len(features))
-    maps = levels * images + rois[:, 0].long()
-    order = maps.argsort(stable=True)
-    counts = maps.bincount(minlength=len(features) * images).tolist()
-    by_map = rois[order, 1:].split(counts)
-    parts = [rois.new_zeros(0, channels, height, width)]
+    if sampling_ratio == EXACT:
+        return TiledPooling(features, scales, height, width, aligned).cover(rois, levels).pool()
+    if torch.jit.is_tracing():  # a list of counts would become a constant
+        by_level = [(levels == k).nonzero()[:, 0] for k in range(len(features))]
+    else:
+        counts = (levels[:, None] == torch.arange(len(features), device=levels.device)).sum(0)
+        by_level = list(levels.argsort(stable=True).split(counts.tolist()))
     with torch.autocast(rois.device.type, enabled=False):
-        # Maps without boxes are pooled too, so that every level gets a gradient.
-        for level, scale in enumerate(scales):
-            batch = features[level].to(rois.dtype)
-            boxes = list(by_map[level * images : (level + 1) * images])
-            if sampling_ratio == EXACT:
-                for cells, on_image in zip(batch.unbind(), boxes, strict=True):
-                    parts += _integrate(cells, on_image, scale, height, width, aligned)
-            else:
-                size = (height, width)
-                parts.append(roi_align(batch, boxes, size, scale, sampling_ratio, aligned))
-    return torch.cat(parts)[order.argsort()].to(features[0].dtype)
+        # Levels without boxes are pooled too, so that each gets a gradient.
+        parts = [
+            roi_align(x.to(rois.dtype), rois[rows], (height, width), scale, sampling_ratio, aligned)
+            for x, rows, scale in zip(features, by_level, scales, strict=True)
+        ]
+    return torch.cat(parts)[torch.cat(by_level).argsort()].to(features[0].dtype)
 
 
-def check_indices(rois: Tensor, levels: Tensor, images: int, num_levels: int) -> None:
-    index = rois[:, 0]
-    known = (index >= 0) & (index < images) & (index == index.floor())
-    if not (known & (levels >= 0) & (levels < num_levels)).all():
-        raise RuntimeError(f"a box's batch index or level is not among the {images} images' maps")
+def on_device(numbers: Sequence[float | Tensor], like: Tensor, dtype: torch.dtype) -> Tensor:
+    """A vector, without waiting for the device. Under tracing, sizes stay sizes."""
+    if torch.jit.is_tracing():
+        return torch.stack([torch.as_tensor(x).to(like.device, dtype) for x in numbers])
+    return torch.tensor(numbers, dtype=dtype, device="cpu").to(like.device, non_blocking=True)
 
 
-def _integrate(
-    cells: Tensor, boxes: Tensor, scale: float, height: int, width: int, aligned: bool
-) -> list[Tensor]:
-    """[C, H, W] and [R, 4] -> chunks of [R, C, height, width]."""
-    channels, rows, columns = cells.shape
-    valid = (boxes.isfinite().all(1) & (boxes[:, 2:] > boxes[:, :2]).all(1))[:, None]
-    # Thin bins need float64, which Apple's GPUs lack.
-    boxes = boxes if boxes.device.type == "mps" else boxes.double()
-    off_the_map = boxes.new_tensor([-4, -4, -2, -2])
-    boxes = torch.where(valid, boxes * scale - (0.5 if aligned else 0), off_the_map)
-    parts = []
-    for chunk in boxes.split(max(1, _CHUNK_ELEMENTS // max(1, channels * height * columns))):
-        vertical = _bin_weights(chunk[:, 1], chunk[:, 3], height, rows).to(cells.dtype)
-        horizontal = _bin_weights(chunk[:, 0], chunk[:, 2], width, columns).to(cells.dtype)
-        strips = torch.einsum("rph,chw->rpcw", vertical, cells)
-        parts.append(torch.einsum("rpcw,rqw->rcpq", strips, horizontal))
-    return parts
+class TiledPooling:
+    """All levels and images as one table of cells, from which any boxes can be pooled."""
+
+    def __init__(
+        self, features: list[Tensor], scales: list[float], height: int, width: int, aligned: bool
+    ) -> None:
+        first = features[0]
+        self.bins, self.images, self.shift = (height, width), first.shape[0], 0.5 * aligned
+        self.side = max(8, height, width)
+        tables = [x.permute(0, 2, 3, 1).flatten(0, 2) for x in features]
+        self.table = tables[0] if len(tables) == 1 else torch.cat(tables)
+        # Thin bins need float64, which Apple's GPUs lack.
+        self.exact = torch.float32 if first.device.type == "mps" else torch.float64
+        numbers, start = [], 0
+        for x, scale, table in zip(features, scales, tables, strict=True):
+            numbers += [scale, x.shape[3], x.shape[2], start]
+            start = start + table.shape[0]
+        self.levels = on_device(numbers, first, self.exact).view(-1, 4)
+        self.steps = torch.arange(self.side + 1, dtype=self.exact, device=first.device)
+
+    def cover(self, rois: Tensor, levels: Tensor) -> "Tiles":
+        """Waits for the device once, for the number of tiles. A bad box or image gets none."""
+        scale, size, start = self.levels[levels].split([1, 2, 1], 1)
+        image, corners = rois.to(self.exact).split([1, 4], 1)
+        extent = corners[:, 2:] - corners[:, :2]
+        valid = ((extent > 0) & (extent < torch.inf)).all(1, keepdim=True)
+        valid = valid & (image >= 0) & (image < self.images)
+        low = torch.where(valid, corners[:, :2] * scale - self.shift, -4)
+        extent = torch.where(valid, extent * scale, 1)
+        first = low.detach().floor().clamp(min=0)
+        end = ((low + extent).detach().ceil() + 1).minimum(size)
+        grid = ((end - first) / self.side).ceil().clamp(min=0).long()
+        counts = grid[:, 0] * grid[:, 1]
+        ends = counts.cumsum(0)
+
+        total = counts.sum()
+        number = torch.arange(total if torch.jit.is_tracing() else int(total), device=rois.device)
+        marks = F.pad(torch.zeros_like(number), (0, 1)).scatter_add(0, ends, torch.ones_like(ends))
+        box = marks.cumsum(0)[:-1]
+        within, columns = number - (ends - counts)[box], grid[:, 0][box]
+        origin = start + image.detach() * size[:, :1] * size[:, 1:]
+        per_box = torch.cat([low, extent, first, end, size[:, :1], origin, scale], 1)
+        low, extent, first, end, row, origin, scale = per_box[box].split([2, 2, 2, 2, 1, 1, 1], 1)
+
+        place = torch.stack([within % columns, within // columns], 1)
+        cells = (first + place * self.side)[..., None] + self.steps[:-1]  # [n, 2, side]
+        read = cells.minimum(end[..., None] - 1)
+        return Tiles(
+            self, rois, box, low, extent, scale, cells, cells == read,
+            (origin + read[:, 1] * row).long(), read[:, 0].long(),
+        )  # fmt: skip
 
 
-def _bin_weights(low: Tensor, high: Tensor, bins: int, cells: int) -> Tensor:
-    """[R, bins, cells]: the mean of each cell's tent function over each bin."""
-    size = ((high - low) / bins)[:, None, None]
-    edges = low[:, None, None] + size * torch.arange(bins + 1, device=low.device)[:, None]
-    offset = (edges - torch.arange(cells, device=low.device)).clamp(-1, 1)
-    antiderivative = offset - offset * offset.abs() / 2
-    return antiderivative.diff(dim=1) / size.clamp(min=1e-18)
+@dataclass
+class Tiles:
+    """n tiles. An axis of length 2 is x, then y."""
+
+    source: TiledPooling
+    rois: Tensor
+    box: Tensor  # [n]
+    low: Tensor  # [n, 2]: the box's corner, in cells
+    extent: Tensor  # [n, 2]
+    scale: Tensor  # [n, 1]
+    cells: Tensor  # [n, 2, side] coordinates
+    inside: Tensor  # [n, 2, side]: whether the cell is on the map and near the box
+    row_starts: Tensor  # [n, side] positions in the table
+    columns: Tensor  # [n, side]
+
+    def __post_init__(self) -> None:
+        # Both axes get `side` bins, of which the first are used.
+        height, width = self.source.bins
+        bins = height if height == width else on_device([width, height], self.low, self.low.dtype)
+        self.bin_size = (self.extent / bins).clamp(min=1e-18)[..., None, None]
+        edges = self.low[..., None, None] + self.bin_size * self.source.steps[:, None]
+        self.offsets = (edges - self.cells[:, :, None]).clamp(-1, 1)  # [n, 2, side + 1, side]
+        self.distances = self.offsets.abs()
+        integral = self.offsets * (1 - self.distances / 2)
+        self.per_size = self.inside[:, :, None] / self.bin_size
+        self.means = (integral[:, :, 1:] - integral[:, :, :-1]) * self.per_size
+        weights = self.means.to(self.rois.dtype)
+        self.horizontal, self.vertical = weights[:, 0, :width], weights[:, 1, :height]
+
+    def _chunks(self) -> Iterator[tuple[slice, Tensor]]:
+        """Ranges of tiles, and their cells as [n, channels, side, side]."""
+        table, side = self.source.table, self.source.side
+        count = max(1, _CHUNK_ELEMENTS // max(1, int(table.shape[1]) * side**2))
+        starts = range(0, max(len(self.box), 1), count)
+        for rows in (
+            [slice(None)] if torch.jit.is_tracing() else (slice(k, k + count) for k in starts)
+        ):
+            index = self.row_starts[rows, :, None] + self.columns[rows, None, :]
+            yield rows, table[index].to(self.rois.dtype).permute(0, 3, 1, 2)
+
+    def pool(self) -> Tensor:
+        """[R, channels, height, width]"""
+        table = self.source.table
+        pooled = self.rois.new_zeros((self.rois.shape[0], table.shape[1], *self.source.bins))
+        with torch.autocast(table.device.type, enabled=False):
+            for rows, cells in self._chunks():
+                strips = _times(cells, self.horizontal[rows].transpose(1, 2))
+                parts = _times(strips.transpose(2, 3), self.vertical[rows].transpose(1, 2))
+                parts = parts.transpose(2, 3)
+                pooled = _added(pooled, self.box[rows], parts)
+        return pooled.to(table.dtype) if table.is_floating_point() else pooled
+
+    def box_gradient(self, grad: Tensor) -> Tensor:
+        """The gradient of the pooled values -> [R, 4], the boxes', in closed form."""
+        height, width = self.source.bins
+        side, parts = self.source.side, []
+        with torch.autocast(grad.device.type, enabled=False):
+            for rows, cells in self._chunks():
+                pull = grad[self.box[rows]].to(cells.dtype)
+                by_axis = [
+                    _summed(pull, _times(cells.transpose(2, 3), self.vertical[rows].transpose(1, 2))
+                            .transpose(2, 3), side - width),
+                    _summed(pull.transpose(2, 3), _times(cells, self.horizontal[rows].transpose(1, 2))
+                            .transpose(2, 3), side - height),
+                ]  # fmt: skip
+                parts.append(torch.stack(by_axis, 1))
+        by_weight = torch.cat(parts).to(self.means.dtype) * self.per_size  # [n, 2, bins, cells]
+        tents = 1 - self.distances
+        by_low = (by_weight * (self.means - tents[:, :, :-1])).sum(3)
+        by_high = (by_weight * (tents[:, :, 1:] - self.means)).sum(3)
+        # Bin edge k lies k / bins of the way from the box's low side to its high one.
+        share = self.bin_size[..., 0] / self.extent[..., None]
+        both = by_low + by_high
+        high = ((both * self.source.steps[:-1] + by_high) * share).sum(2)
+        gradient = torch.cat([both.sum(2) - high, high], 1) * self.scale
+        return _added(torch.zeros_like(self.rois[:, 1:]), self.box, gradient.to(self.rois.dtype))
+
+
+def _times(blocks: Tensor, matrices: Tensor) -> Tensor:
+    """[n, channels, a, b] x [n, b, c] -> [n, channels, a, c]"""
+    count, channels, rows, inner = blocks.shape
+    product = blocks.reshape(count, channels * rows, inner) @ matrices
+    return product.reshape(count, channels, rows, matrices.shape[2])
+
+
+def _summed(pull: Tensor, strips: Tensor, spare: int) -> Tensor:
+    """[n, channels, a, bins] and [n, channels, a, cells] -> [n, bins + spare, cells]"""
+    count, channels, rows, bins = pull.shape
+    flat = strips.reshape(count, channels * rows, strips.shape[3])
+    return F.pad(
+        pull.reshape(count, channels * rows, bins).transpose(1, 2) @ flat, (0, 0, 0, spare)
+    )
+
+
+def _added(totals: Tensor, rows: Tensor, parts: Tensor) -> Tensor:
+    """`index_add_`, in the form that ONNX has."""
+    index = rows.view(-1, *[1] * (parts.dim() - 1)).expand_as(parts)
+    return totals.scatter_add_(0, index, parts)

@@ -1,12 +1,13 @@
 """Precise RoI Pooling (Jiang et al. 2018, section 3.2), and RoIAlign on the same kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from .library import EXACT, has_kernels, kernels
-from .plain_pooling import check_indices, plain_pool_pyramid
+from .backends import has_kernels, has_prroi_kernels
+from .library import kernels
+from .plain_pooling import EXACT, TiledPooling, plain_pool_pyramid
 
 
 def prroi_pool(
@@ -22,7 +23,8 @@ def prroi_pool(
     An empty, inverted or non-finite box gives zeros, and zero gradients.
 
     Args:
-        input: [N, C, H, W] in any layout; float32, float64, bfloat16 or float16.
+        input: [N, C, H, W] in any layout; float32, float64, bfloat16 or float16. An image may
+            also be uint8, and is then read in place.
         rois: [R, 5] rows of (batch index, x1, y1, x2, y2), or one [Ri, 4] tensor for each image.
         output_size: the number of bins, as one number or (height, width).
         spatial_scale: multiplies the coordinates to bring them onto the map.
@@ -30,14 +32,16 @@ def prroi_pool(
             which is the authors' convention.
 
     Returns:
-        [R, C, height, width], contiguous, with the dtype of `input`.
+        [R, C, height, width], contiguous, with the dtype of `input`, or float32 for uint8.
     """
     if not isinstance(rois, Tensor):
         rois = boxes_to_rois(rois)
     levels = rois.new_zeros(rois.shape[:1], dtype=torch.int64)
     output = pool_pyramid([input], rois, levels, output_size, [spatial_scale], aligned)
-    if rois.is_cuda and not torch.compiler.is_compiling():
-        check_indices(rois, levels, len(input), 1)  # a CUDA kernel cannot raise, and gives zeros
+    if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+        index = rois[:, 0]  # only the CPU's kernels can raise; the others give zeros
+        if not ((index >= 0) & (index < len(input)) & (index == index.floor())).all():
+            raise RuntimeError(f"a box's batch index is not among the {len(input)} images")
     return output
 
 
@@ -79,9 +83,9 @@ def pool_pyramid(
     if height < 1 or width < 1:
         raise ValueError(f"output_size must be positive, not {output_size}")
     for level in features:
-        if level.dim() != 4 or not level.is_floating_point():
+        if level.dim() != 4 or not (level.is_floating_point() or level.dtype == torch.uint8):
             raise ValueError(
-                f"features must be float [N, C, H, W], not {level.dtype} {level.shape}"
+                f"features must be float or uint8 [N, C, H, W], not {level.dtype} {level.shape}"
             )
         if level.device != rois.device:
             raise ValueError(f"features are on {level.device} but rois on {rois.device}")
@@ -89,8 +93,46 @@ def pool_pyramid(
     rois = rois.to(torch.promote_types(features[0].dtype, torch.float32))
     if sampling_ratio != EXACT:
         rois = rois.detach()
-    pool = kernels.pool if has_kernels(rois) else plain_pool_pyramid
+    first, exact = features[0], sampling_ratio == EXACT
+    if first.dtype == torch.uint8:
+        if not exact or len(features) > 1:
+            raise ValueError("uint8 can only be pooled by PrRoIPool, from one map")
+        if rois.is_cpu and has_kernels(rois) and first.shape[1] <= 4 and not rois.requires_grad:
+            return kernels.pool_bytes(first, rois, scales[0], height, width, aligned)
+        compiled = False
+    else:
+        compiled = has_prroi_kernels(rois) if exact else has_kernels(rois)
+    pool = kernels.pool if compiled else plain_pool_pyramid
     return pool(list(features), rois, levels, list(scales), height, width, sampling_ratio, aligned)
+
+
+# The gradient of the pooled values -> [R, 4], that of the boxes.
+BoxGradient = Callable[[Tensor], Tensor]
+
+
+def movable_pooling(
+    features: list[Tensor], height: int, width: int, scales: list[float], aligned: bool = True
+) -> Callable[[Tensor, Tensor], tuple[Tensor, BoxGradient]]:
+    """PrRoIPool for boxes that move over fixed maps: (rois, levels) -> (pooled, its gradient).
+
+    The gradient needs no autograd, so it can be traced and used under inference mode.
+    """
+    if not has_prroi_kernels(features[0]):
+        table = TiledPooling(features, scales, height, width, aligned)
+
+        def by_twin(rois: Tensor, levels: Tensor) -> tuple[Tensor, BoxGradient]:
+            tiles = table.cover(rois, levels)
+            return tiles.pool(), tiles.box_gradient
+
+        return by_twin
+
+    def by_kernels(rois: Tensor, levels: Tensor) -> tuple[Tensor, BoxGradient]:
+        arguments = (features, rois, levels, scales, height, width, EXACT, aligned)
+        dtype = features[0].dtype
+        pooled = kernels.pool(*arguments)
+        return pooled, lambda grad: kernels._pool_box_grad(grad.to(dtype), *arguments)[:, 1:]
+
+    return by_kernels
 
 
 def boxes_to_rois(boxes: Sequence[Tensor]) -> Tensor:
