@@ -1,9 +1,10 @@
 PREFIX := $(CURDIR)/.conda
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))) $(MAMBA_EXE) $(CONDA_EXE))
 RUN := PATH="$(PREFIX)/bin:$$PATH" PYTHONNOUSERSITE=1
+INSTALL := -m pip install --quiet --root-user-action=ignore --no-build-isolation --no-deps --editable .
 OPERATOR_TESTS := tests/test_pooling.py tests/test_nms.py
 
-.PHONY: env demo test lint bench cuda-compile asan gpu-check
+.PHONY: env demo test lint bench cuda-compile asan gpu-env gpu-check
 
 env: .conda/.built
 
@@ -35,26 +36,34 @@ asan: env
 	  python setup.py --quiet build --build-base build/asan-objects --build-lib build/asan --force
 	@grep -q __asan_report build/asan/iou_d2/_C.*so || { echo "The build is not instrumented." >&2; exit 1; }
 	$(RUN) LD_PRELOAD="$(PREFIX)/lib/libasan.so $(PREFIX)/lib/libstdc++.so" ASAN_OPTIONS=detect_leaks=0 \
-	  pytest -q -o pythonpath=build/asan $(OPERATOR_TESTS) -k "not cuda and not twin and not compile"
+	  pytest -q -o pythonpath=build/asan $(OPERATOR_TESTS) tests/test_acceleration.py -k "not cuda and not twin and not compile"
 
-# In an active GPU environment: builds, checks and times the CUDA kernels.
-gpu-check: export IOU_D2_CUDA_KERNELS = 1
-gpu-check:
-	python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch sees no GPU.')"
-	FORCE_CUDA=1 python -m pip install --no-build-isolation --no-deps --editable .
-	pytest -q $(OPERATOR_TESTS) tests/test_vectors.py tests/test_gpu.py
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+gpu-env: .conda-gpu/.built
+
+# Builds, checks and times the CUDA kernels, then trains briefly in mixed precision on DATA, which
+# is what `data.path` takes. Without DATA it trains on generated images. GPU_ENV=active uses the
+# environment on PATH rather than making one.
+GPU_RUN := PATH="$(PREFIX)-gpu/bin:$$PATH" PYTHONNOUSERSITE=1
+gpu-check: $(if $(GPU_ENV),,gpu-env)
+	$(GPU_RUN) python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch sees no GPU.')"
+	$(GPU_RUN) FORCE_CUDA=1 python $(INSTALL)
+	$(GPU_RUN) python -m pytest -q $(OPERATOR_TESTS) tests/test_vectors.py tests/test_gpu.py
+	$(GPU_RUN) PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
 	  python -m pytest -q $(OPERATOR_TESTS) -k "cuda and not twin and not emulated"
-	python -m benchmarks gpu
+	$(GPU_RUN) python -m benchmarks gpu
+	$(GPU_RUN) iou-d2 $(if $(DATA),train "data.path=$(DATA)" train.max_iter=300 "train.output_dir=$$(mktemp -d)",demo) \
+	  train.device=cuda train.amp.enabled=True $(ARGS)
 
 .conda/.created: environment.yml
-	@test -n "$(CONDA)" || { echo "make env needs micromamba, mamba or conda on PATH." \
+.conda-gpu/.created: environment-gpu.yml
+.conda/.created .conda-gpu/.created:
+	@test -n "$(CONDA)" || { echo "This needs micromamba, mamba or conda on PATH." \
 	  "Miniforge has them: https://conda-forge.org/download/" >&2; exit 1; }
-	rm -rf .conda
-	"$(CONDA)" env create --yes --quiet --prefix "$(PREFIX)" --file environment.yml
+	rm -rf $(@D)
+	"$(CONDA)" env create --yes --quiet --prefix "$(CURDIR)/$(@D)" --file $<
 	@touch $@
 
-.conda/.built: .conda/.created setup.py pyproject.toml $(wildcard csrc/*.* csrc/*/*.*)
+%/.built: %/.created setup.py pyproject.toml $(wildcard csrc/*.* csrc/*/*.*)
 	@echo "Building the extension"
-	@$(RUN) python -m pip install --quiet --root-user-action=ignore --no-build-isolation --no-deps --editable .
+	@PATH="$(CURDIR)/$*/bin:$$PATH" PYTHONNOUSERSITE=1 python $(INSTALL)
 	@touch $@

@@ -1,4 +1,4 @@
-# The CPU environment that `make env` creates in .conda/. For a GPU, see docs/install.md.
+# The CPU environment that `make env` creates in .conda/. environment-gpu.yml is for a GPU.
 name: iou_d2
 channels:
   - conda-forge
@@ -12,9 +12,14 @@ dependencies:
   - pycocotools
   - matplotlib-base
   - tensorboard
+  - timm
   - huggingface_hub
+  - filelock
   - safetensors
   - tqdm
+  # Export
+  - onnx
+  - onnxruntime
   # Building the extension
   - cxx-compiler
   - ninja

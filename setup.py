@@ -23,14 +23,41 @@ FLAGS = {
     "cxx": [*COMMON, "-g0", "-fno-trapping-math", "-fvisibility=hidden", "-Wno-psabi"],
     "nvcc": [*COMMON, "-DUSE_CUDA"],
 }
-CAN_BUILD_CUDA = bool(CUDA_HOME and torch.version.cuda)
-WITH_CUDA = {"0": False, "1": True}.get(os.environ.get("FORCE_CUDA", ""), CAN_BUILD_CUDA)
-if WITH_CUDA and not CAN_BUILD_CUDA:
+FORCE_CUDA = os.environ.get("FORCE_CUDA", "")
+WITH_CUDA = FORCE_CUDA != "0" and bool(CUDA_HOME and torch.version.cuda)
+if FORCE_CUDA == "1" and not WITH_CUDA:
     raise SystemExit("FORCE_CUDA=1 needs a CUDA build of PyTorch, and a toolkit at CUDA_HOME.")
 if WITH_CUDA and not torch.cuda.is_available():
     # With no GPU to ask, PyTorch would not know what to compile for.
     os.environ.setdefault("TORCH_CUDA_ARCH_LIST", "7.5;8.0;9.0+PTX")
-SOURCES = glob("csrc/**/*.cpp", recursive=True) + glob("csrc/cuda/*.cu") * WITH_CUDA
+
+
+def extension(with_cuda):
+    return (CUDAExtension if with_cuda else CppExtension)(
+        "iou_d2._C",
+        sorted(glob("csrc/**/*.cpp", recursive=True) + glob("csrc/cuda/*.cu") * with_cuda),
+        depends=sorted(glob("csrc/**/*.*h", recursive=True)),
+        extra_compile_args={compiler: list(flags) for compiler, flags in FLAGS.items()},
+        py_limited_api=True,
+    )
+
+
+class Build(BuildExtension):
+    """A toolkit that is incomplete, or does not suit PyTorch, costs only the CUDA kernels."""
+
+    def run(self):
+        compiler = self.compiler  # a run replaces its name with an object
+        try:
+            super().run()
+        except Exception as error:
+            if FORCE_CUDA == "1" or not WITH_CUDA:
+                raise
+            self.warn(f"building without the CUDA kernels, which failed: {error}")
+            vars(self.extensions[0]).update(vars(extension(with_cuda=False)))
+            self.compiler = compiler
+            super().run()
+
+
 CONFIG_FOLDERS = find_namespace_packages("configs", exclude=["*__pycache__"])
 
 setup(
@@ -40,15 +67,7 @@ setup(
         *(f"iou_d2.configs.{folder}" for folder in CONFIG_FOLDERS),
     ],
     package_dir={"iou_d2": "iou_d2", "iou_d2.configs": "configs"},
-    ext_modules=[
-        (CUDAExtension if WITH_CUDA else CppExtension)(
-            "iou_d2._C",
-            sorted(SOURCES),
-            depends=sorted(glob("csrc/**/*.*h", recursive=True)),
-            extra_compile_args=FLAGS,
-            py_limited_api=True,
-        )
-    ],
-    cmdclass={"build_ext": BuildExtension},
+    ext_modules=[extension(WITH_CUDA)],
+    cmdclass={"build_ext": Build},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

@@ -13,13 +13,13 @@ import torch
 from detectron2.engine import SimpleTrainer
 from detectron2.structures import Boxes, Instances
 from detectron2.utils.events import EventStorage
+from iou_d2.engine.evaluation import inferring
+from iou_d2.engine.weights import build_model
 from torch import Tensor, nn
 
 from iou_d2.config import build, load_config
-from iou_d2.engine.evaluation import inferring
 from iou_d2.engine.hardware import has_bfloat16
 from iou_d2.engine.trainer import Trainer
-from iou_d2.engine.weights import build_model
 from iou_d2.modeling.boxes import iou
 
 from . import inputs

@@ -16,17 +16,17 @@ from detectron2.data.detection_utils import read_image as stock_read_image
 from detectron2.engine import SimpleTrainer
 from detectron2.evaluation.coco_evaluation import instances_to_coco_json
 from detectron2.utils.events import EventStorage
+from iou_d2.data.coco import check_coco
+from iou_d2.engine.weights import build_model
+from iou_d2.method_table import BUNDLES, METHODS
 
 from iou_d2 import Predictor
 from iou_d2.config import apply_methods, build, load_config
-from iou_d2.data.coco import check_coco
 from iou_d2.data.images import read_image
 from iou_d2.data.sources import image_root, load_split
 from iou_d2.engine import training_data
 from iou_d2.engine.trainer import Trainer
-from iou_d2.engine.weights import build_model
 from iou_d2.files import write_json
-from iou_d2.method_table import BUNDLES, METHODS
 
 from .harness import in_new_process, peak_memory, resident, show, speed_up, time_side_by_side
 from .stock import stock_model

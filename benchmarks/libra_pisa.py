@@ -9,10 +9,10 @@ from detectron2.modeling.box_regression import Box2BoxTransform
 from detectron2.modeling.matcher import Matcher
 from detectron2.modeling.sampling import subsample_labels
 from detectron2.structures import Boxes, Instances
-
-from iou_d2 import modeling as m
 from iou_d2.modeling.fast_layers import speed_up as use_fast_layers
 from iou_d2.modeling.samples import Matches, Samples, match
+
+from iou_d2 import modeling as m
 
 from . import inputs
 from .harness import peak_memory, show, speed_up, time_mmdet, time_side_by_side

@@ -7,11 +7,11 @@ from argparse import Namespace
 
 import numpy as np
 import torch
+from iou_d2.engine.scoring import score
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from iou_d2.data.dataset import Dataset
-from iou_d2.engine.scoring import score
 
 from . import inputs
 from .harness import in_new_process, peak_memory, show, speed_up

@@ -1,5 +1,5 @@
-from iou_d2.config import apply_methods
+from iou_d2 import add_methods
 
 from .mask_rcnn_R_50_FPN_1x import data, dataloader, lr_multiplier, model, optimizer, train
 
-apply_methods(model, "cascade")
+add_methods(model, "cascade")

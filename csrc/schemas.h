@@ -15,6 +15,8 @@ void define_operators(Library& m) {
   m.def(
       "pool_bytes(Tensor image, Tensor rois, float scale, int height, int width, bool aligned) "
       "-> Tensor");
+  m.def("winograd_conv(Tensor input, Tensor weights, Tensor bias, bool relu) -> Tensor");
+  m.def("depthwise_weight_grad(Tensor grad, Tensor input, int size) -> Tensor");
   m.def("nms_leaders(Tensor boxes, Tensor keys, Tensor groups, float threshold) -> Tensor");
   m.def(
       "soft_nms(Tensor boxes, Tensor scores, Tensor? guide, Tensor groups, float threshold, "

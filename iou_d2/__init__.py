@@ -1,14 +1,20 @@
 """Tight boxes for Detectron2."""
 
+from importlib import import_module
 from typing import Any
 
-__all__ = ["Predictor"]
+_HOMES = {
+    "Predictor": ".inference.predictor",
+    "Refiner": ".inference.refiner",
+    "add_methods": ".config",
+    "load_config": ".config",
+    "register_method": ".methods",
+}
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
     # Imported on use, so that `iou_d2.ops` needs no Detectron2 and `--help` no PyTorch.
-    if name == "Predictor":
-        from .engine.predictor import Predictor
-
-        return Predictor
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)

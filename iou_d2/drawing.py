@@ -38,7 +38,7 @@ def close_up(
     draw_boxes(tile, zoomed[2:], TRUTH)
     draw_boxes(tile, zoomed[:1], BEFORE, 2)
     draw_boxes(tile, zoomed[1:2], AFTER, 2)
-    return np.vstack([tile, _text_strip(side, [(caption, TRUTH)])])
+    return np.vstack([tile, _text_strip(side, [(caption, TRUTH)])]) if caption else tile
 
 
 def gallery(tiles: Sequence[np.ndarray], with_truth: bool, columns: int = 4) -> np.ndarray:
@@ -59,20 +59,39 @@ def _text_strip(width: int, words: Sequence[tuple[str, tuple]]) -> np.ndarray:
 
 
 def labelled(
-    image: np.ndarray, boxes: np.ndarray, classes: Sequence[int], labels: Sequence[str]
+    image: np.ndarray,
+    boxes: np.ndarray,
+    classes: Sequence[int],
+    notes: Sequence[Sequence[str]],
+    names: Sequence[str],
 ) -> np.ndarray:
-    """A copy with the boxes coloured by class. Pillow draws, as OpenCV has only ASCII."""
+    """A copy with the boxes coloured by class, under a legend. Pillow draws, as OpenCV has only ASCII.
+
+    Each box gets as many of its `notes` as fit its width, so that text never hides its neighbours.
+    """
     from matplotlib import colormaps, font_manager
     from PIL import Image, ImageDraw, ImageFont
 
-    size = max(10, round(max(image.shape) / 70))
+    size = max(9, round(max(image.shape) / 80))
     font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), size)
     canvas = Image.fromarray(image)
     pen = ImageDraw.Draw(canvas)
-    for box, label, text in reversed(list(zip(boxes.tolist(), classes, labels, strict=True))):
-        colour = tuple(round(255 * x) for x in colormaps["tab10"](label % 10)[2::-1])
-        pen.rectangle(box, outline=colour, width=max(2, size // 6))
-        corner = box[0], max(0, box[1] - size - 2)
-        pen.rectangle(pen.textbbox(corner, text, font), fill=colour)
+    colours = {k: tuple(round(255 * x) for x in colormaps["tab10"](k % 10)[2::-1]) for k in classes}
+
+    def write(corner: tuple[float, float], text: str, label: int) -> float:
+        area = pen.textbbox(corner, text := " ".join(text.split()), font)
+        pen.rectangle(area, fill=colours[label])
         pen.text(corner, text, "white", font)
+        return area[2]
+
+    x = 2.0
+    for label in sorted(colours):
+        x = write((x, 0), names[label], label) + size / 2
+    rows = list(zip(boxes.tolist(), classes, notes, strict=True))[::-1]
+    for box, label, words in rows:
+        texts = (" ".join(words[:count]) for count in range(len(words), 0, -1))
+        if text := next((x for x in texts if font.getlength(x) <= box[2] - box[0]), None):
+            write((box[0], max(0, box[1] - size - 2)), text, label)
+    for box, label, _ in rows:
+        pen.rectangle(box, outline=colours[label], width=max(1, size // 6))
     return np.asarray(canvas)

@@ -2,32 +2,46 @@
 
 import json
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
 from .errors import UserError
 
 # Twice the largest annotation file of COCO or LVIS. Parsing takes about ten times the size.
-MAX_JSON_BYTES = 2 * 2**30
+MAX_TEXT_BYTES = 2 * 2**30
+
+
+def first_free(path: Path) -> Path:
+    """`path` if nothing is there, or else the first free one of a.1.json, a.2.json, ..."""
+    numbered = (path.with_name(f"{path.stem}.{k}{path.suffix}") if k else path for k in count())
+    return next(x for x in numbered if not os.path.lexists(x))
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Opens a file that takes the place of `path` only once it is whole and on the disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
+def replacing(path: Path, keep_earlier: bool = False) -> Iterator[IO[bytes]]:
+    """Opens a file that takes the place of `path` only once it is whole and on the disk.
+
+    With `keep_earlier`, what was there moves to :func:`first_free`.
+    """
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if keep_earlier and path.exists():
+                path.rename(first_free(path))
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -39,12 +53,25 @@ def write_json(path: Path, content: Any) -> None:
     write_text(path, json.dumps(content))
 
 
-def read_json(path: Path) -> Any:
+def read_bytes(path: Path) -> bytes:
     try:
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise UserError(f"it is larger than the limit of {MAX_JSON_BYTES // 2**30} GiB")
-        return json.loads(path.read_bytes())
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise UserError(f"{path} is larger than the limit of {MAX_TEXT_BYTES // 2**30} GiB")
+        return path.read_bytes()
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
+
+
+def read_text(path: Path) -> str:
+    try:
+        return read_bytes(path).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f"cannot read {path}: save it as UTF-8 text") from error
+
+
+def read_json(path: Path) -> Any:
+    content = read_bytes(path)
+    try:
+        return json.loads(content)
     except (ValueError, RecursionError) as error:
         raise UserError(f"cannot read {path} as JSON: {error}") from error

@@ -1,5 +1,7 @@
 """The configs that come with the package, by name, as in `detectron2.model_zoo`."""
 
+from copy import deepcopy
+from functools import cache
 from pathlib import Path
 
 from detectron2.config import LazyConfig
@@ -7,9 +9,6 @@ from detectron2.utils.file_io import PathManager
 from omegaconf import DictConfig
 
 from .errors import UserError, nearest
-
-# With telemetry on, iopath 0.1.9 prints a traceback when the first file is opened.
-PathManager.set_logging(False)
 
 _PACKAGE = Path(__file__).parent
 # Inside an installed package, and beside the package in a checkout.
@@ -30,4 +29,15 @@ def get_config_file(name: str) -> str:
 
 
 def get_config(name: str) -> DictConfig:
-    return LazyConfig.load(get_config_file(name))
+    return deepcopy(_packaged(get_config_file(name)))
+
+
+@cache
+def _packaged(path: str) -> DictConfig:
+    return run_config_file(path)
+
+
+def run_config_file(path: str) -> DictConfig:
+    # With telemetry on, iopath 0.1.9 prints a traceback when the first file is opened.
+    PathManager.set_logging(False)
+    return LazyConfig.load(path)

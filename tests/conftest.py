@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from models import tiny_config
+from models import tiny_config, tiny_zoom_overrides
 from torch.utils import cpp_extension
 
 from iou_d2.cli.main import main
@@ -126,3 +126,24 @@ def iou_run(train, base_run):
 @pytest.fixture(scope="session")
 def plus_run(train, base_run):
     return attach(train, base_run, "iou_net_plus")
+
+
+ZOOM_SETTINGS = [*tiny_zoom_overrides(), "train.max_iter=250", "train.amp.enabled=False"]
+
+
+@pytest.fixture(scope="session")
+def zoom_run(train, base_run):
+    folder, start = base_run.with_name("zoom"), base_run / "model_final.pth"
+    assert (
+        train(folder, "--methods", "zoom,freeze", f"train.init_checkpoint={start}", *ZOOM_SETTINGS)
+        == 0
+    )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def refiner_run(shapes, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs") / "refiner"
+    settings = [f"data.path={shapes}", f"train.output_dir={folder}", *ZOOM_SETTINGS]
+    assert main(["train", "--config-file", "box_refiner.py", *settings]) == 0
+    return folder

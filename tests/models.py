@@ -7,9 +7,11 @@ import torch
 from detectron2.modeling.backbone.resnet import BasicBlock
 from detectron2.structures import Boxes, Instances, Keypoints, PolygonMasks
 from detectron2.utils.events import EventStorage
+from omegaconf import OmegaConf
 
-from iou_d2.config import apply_methods, build, load_config
-from iou_d2.config.nodes import slots_of
+from iou_d2.checkpoint.files import Weights, write_weights
+from iou_d2.config import add_methods, build, fitting, load_config, save_config
+from iou_d2.nodes import slots_of, without_downloads
 
 SIZES = [(96, 128), (80, 100)]
 CLASSES = 3
@@ -66,15 +68,53 @@ def tiny_stages(norm):
 
 def tiny_config(kind="faster_rcnn", methods=""):
     cfg = deepcopy(_tiny_config(kind))
-    apply_methods(cfg.model, methods)
+    add_methods(cfg, methods)
+    if cfg.model.get("zoom"):
+        shrink_zoom(cfg.model.zoom)
     if branch := slots_of(cfg.model).get("iou_branch"):
         branch.head.fc_dims = [32]
         branch.jitter.boxes_per_image = 16
     return cfg
 
 
+TINY_ZOOM = {
+    "network.backbone.name": "test_convnext",
+    "network.backbone.pretrained": False,
+    "network.crop_size": 48,
+    "network.width": 16,
+}
+
+
+def shrink_zoom(zoom):
+    for key, value in TINY_ZOOM.items():
+        OmegaConf.update(zoom, key, value)
+
+
+def tiny_zoom_overrides():
+    return [f"model.zoom.{key}={value}" for key, value in TINY_ZOOM.items()]
+
+
 def tiny_model(kind="faster_rcnn", methods=""):
     return build(tiny_config(kind, methods), "model")
+
+
+def save_run(cfg, folder, settings=None):
+    """A run folder of random weights, scaled up so that boxes and scores differ."""
+    for key, value in (settings or {}).items():
+        OmegaConf.update(cfg, key, value)
+    cfg.dataloader.test.mapper.augmentations[0].update(short_edge_length=75, max_size=130)
+    fitting.apply_shorthands(cfg)
+    model = build(cfg, "model", **without_downloads(cfg.model))
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("cls_score.weight", "logits.weight", "_pred.weight", "predictor.weight")):
+            tensor *= 8
+        elif name in ("zoom.seen", "zoom.met"):
+            tensor += 1
+    folder.mkdir()
+    save_config(cfg, folder / "config.yaml")
+    classes = [{"id": k + 1, "name": f"class {k}"} for k in range(CLASSES)]
+    write_weights(folder / "model_final.pth", Weights("", model.state_dict(), classes=classes))
+    return folder
 
 
 def losses_of(model, batch, seed=0):

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from torch.utils._python_dispatch import TorchDispatchMode
 
 ROOT = Path(__file__).parent.parent
 
@@ -24,9 +25,13 @@ def write(path, content):
     return path
 
 
+def history(folder):
+    return [json.loads(x) for x in (folder / "metrics.json").read_text().splitlines()]
+
+
 def metrics(folder):
     """The last evaluation."""
-    lines = map(json.loads, (folder / "metrics.json").read_text().splitlines())
+    lines = history(folder)
     return [{k: v for k, v in x.items() if "/AP" in k} for x in lines if "bbox/AP" in x][-1]
 
 
@@ -69,3 +74,19 @@ def start(*arguments, **options):
         text=True,
         **options,
     )
+
+
+class LargestTensor(TorchDispatchMode):
+    """The size of the largest tensor that an operator makes."""
+
+    bytes = 0
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        result = operator(*arguments, **(keywords or {}))
+        if (
+            isinstance(result, torch.Tensor)
+            and not operator.is_view
+            and "lift" not in str(operator)
+        ):
+            self.bytes = max(self.bytes, result.numel() * result.element_size())
+        return result

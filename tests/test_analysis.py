@@ -4,6 +4,7 @@ import statistics
 import cv2
 import pytest
 import runs
+from models import tiny_zoom_overrides
 
 from iou_d2.analysis import comparison
 from iou_d2.cli.main import main
@@ -103,9 +104,7 @@ def test_compare_shares_trainings_and_resumes(train, tmp_path, monkeypatch, caps
     assert len(trained) == len(set(trained)) == 4  # a detector and an IoU head for each seed
 
     rows = runs.read(tmp_path / "comparison.json")["sets"]
-    expected = [
-        runs.metrics(tmp_path / "runs" / "baseline" / f"seed{k}")["bbox/AP50"] for k in (0, 1)
-    ]
+    expected = [runs.metrics(x)["bbox/AP50"] for x in sorted(tmp_path.glob("runs/baseline/seed*"))]
     assert rows["baseline"]["AP50"] == expected
     assert expected[0] != expected[1]
     assert (
@@ -117,13 +116,15 @@ def test_compare_shares_trainings_and_resumes(train, tmp_path, monkeypatch, caps
     assert "train.max_iter: 30 -> 5" in capsys.readouterr().err
 
 
-def test_the_demo_prints_its_three_rows(tmp_path, capsys):
-    assert main(["demo", "--output", str(tmp_path), "--steps", "2", "--images", "16"]) == 0
-    rows = [
-        line for line in capsys.readouterr().out.splitlines() if line.startswith(("plain", "+"))
+def test_the_demo_shows_the_default_recipe(tmp_path, capsys):
+    (tmp_path / "data").mkdir()
+    (mine := tmp_path / "data/train.json").write_text("mine")
+    offline = [
+        "model.backbone.bottom_up.name=test_convnext",
+        "model.backbone.bottom_up.pretrained=False",
     ]
-    assert [row.rsplit(maxsplit=4)[0] for row in rows] == [
-        "plain NMS",
-        "+ guided NMS",
-        "+ refinement",
-    ]
+    sizes = ["--steps", "2", "--images", "16", *offline, *tiny_zoom_overrides()]
+    assert main(["demo", "--output", str(tmp_path), *sizes]) == 0
+    assert "this model" in capsys.readouterr().out
+    assert (tmp_path / "run/report.html").is_file()
+    assert mine.read_text() == "mine"

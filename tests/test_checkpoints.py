@@ -10,9 +10,9 @@ from omegaconf import OmegaConf
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
+from iou_d2.checkpoint.files import read_weights
+from iou_d2.checkpoint.matching import load_weights
 from iou_d2.config import build, load_config
-from iou_d2.engine.weight_files import read_weights
-from iou_d2.engine.weights import load_weights
 from iou_d2.errors import UserError
 
 

@@ -4,7 +4,7 @@ from omegaconf import OmegaConf
 
 from iou_d2.cli.main import main
 from iou_d2.config import load_config, save_config
-from iou_d2.method_table import BUNDLES, METHODS
+from iou_d2.methods import METHODS
 
 SMALL = "small/faster_rcnn_R_18_FPN.py"
 
@@ -45,7 +45,8 @@ def test_override_values_survive_saving(tmp_path, override, value):
         (["model.roi_heads.refiner.steps=3"], "add its method"),
         (["train.max_iter=many"], "takes a whole number"),
         (["train.max_iter=0"], "at least 1"),
-        (["MODEL.WEIGHTS", "a.pth"], "is not key=value"),
+        (["SOLVER.BASE_LR", "0.1"], "is a YACS key"),
+        (["my", "folder"], "is not key=value"),
         (["train.max_iter=5", "--methods", "iounet"], "Did you mean iou_net?"),
         (
             ["--config-file", "small/faster_rcnn_R18_FPN.py"],
@@ -53,7 +54,7 @@ def test_override_values_survive_saving(tmp_path, override, value):
         ),
         (["data.train_json=missing.json"], "missing.json"),
         (["data.image_root=nowhere"], "nowhere"),
-        (["data.train_json="], "needs data.train_json"),
+        (["data.train_json="], "needs data.path"),
         (["data.train_json=", "dataloader.train.dataset.names=mine"], "registered as 'mine'"),
         (["train.init_checkpoint=missing.pth"], "missing.pth"),
         (["dataloader.train.num_workers=-1"], "num_workers must be at least 0"),
@@ -77,10 +78,7 @@ def test_a_mistake_gives_a_short_message(train, tmp_path, capsys, arguments, mes
 
 def test_methods_are_listed(capsys):
     assert main(["train", "--list-methods"]) == 0
-    assert {line.split()[0] for line in capsys.readouterr().out.splitlines()} == {
-        *METHODS,
-        *BUNDLES,
-    }
+    assert {line.split()[0] for line in capsys.readouterr().out.splitlines()} == set(METHODS)
 
 
 def test_help_does_not_wait_for_pytorch():

@@ -12,12 +12,12 @@ from detectron2.structures import BoxMode
 from PIL import Image
 
 from iou_d2.config import load_config
-from iou_d2.data.coco import read_coco
-from iou_d2.data.images import image_size, read_image
-from iou_d2.data.sources import load_split
-from iou_d2.engine.scoring import score
-from iou_d2.engine.training_data import batches, fit_config
+from iou_d2.data.formats.coco import read_coco
+from iou_d2.data.images import read_header, read_image
+from iou_d2.engine.training import fit
 from iou_d2.errors import UserError
+from iou_d2.evaluation.scoring import score
+from iou_d2.nodes import build
 
 
 @pytest.fixture
@@ -124,7 +124,7 @@ def test_all_faults_are_listed_by_file_and_record(shapes, content, tmp_path):
     ]
     for annotation, edit in zip(annotations, edits, strict=False):
         annotation.update(edit)
-    del annotations[6]["bbox"]
+    del annotations[6]["bbox"], annotations[6]["segmentation"]
     annotations[-1]["bbox"] = [100, 100, 5, 5]
     with pytest.raises(UserError) as raised:
         read_coco(runs.write(tmp_path / "bad.json", content), shapes)
@@ -181,7 +181,7 @@ def test_exif_rotation(tmp_path, suffix, orientation):
     Image.fromarray(stored).save(
         path := tmp_path / f"a{suffix}", exif=exif, quality=None if suffix == ".tif" else 100
     )
-    assert image_size(path) == (20, 40)
+    assert read_header(path)[:2] == (20, 40)
     assert cv2.absdiff(read_image(path), upright).mean() < 3
 
 
@@ -220,29 +220,43 @@ def test_registered_data_sets(shapes):
         "dataloader.test.dataset.names=shapes_own",
     ]
     cfg = load_config("small/faster_rcnn_R_18_FPN.py", overrides=names)
-    assert len(load_split(cfg, "train").records) == 2 * len(clean.records)
-    assert score(load_split(cfg, "val"), perfect(clean)).summary()["AP"] == pytest.approx(100)
+    assert len(build(cfg, "dataloader.train.dataset")) == 2 * len(clean.records)
+    assert score(build(cfg, "dataloader.test.dataset"), perfect(clean)).summary()[
+        "AP"
+    ] == pytest.approx(100)
 
 
-def with_keypoints(content):
+def with_keypoints(content, names):
     for category in content["categories"]:
-        category["keypoints"] = ["left_eye", "nose", "right_eye"]
+        category["keypoints"] = names
     for annotation in content["annotations"]:
         x, y, width, _ = annotation["bbox"]
         annotation["keypoints"] = [x, y, 2, x + width / 2, y, 1, x + width, y, 2]
     return content
 
 
-def test_keypoints_swap_sides_in_a_flipped_image(shapes, content, tmp_path):
-    dataset = read_coco(runs.write(tmp_path / "a.json", with_keypoints(content)), shapes)
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["left_eye", "nose", "right_eye"],
+        ["l_eye", "nose", "r_eye"],
+        ["LEar", "lip", "REar"],
+        ["earL", "ring", "earR"],
+        ["head", "back", "tail"],  # no pairs, and so no flips
+    ],
+)
+def test_keypoints_keep_their_sides(shapes, content, tmp_path, names):
     settings = [
+        f"data.train_json={runs.write(tmp_path / 'a.json', with_keypoints(content, names))}",
+        f"data.image_root={shapes}",
+        "train.init_checkpoint=",
         "dataloader.train.mapper.augmentations.1.prob=1.0",
         "dataloader.train.num_workers=0",
     ]
     cfg = load_config("keypoint_rcnn_R_50_FPN_1x.py", overrides=settings)
-    fit_config(cfg, dataset)
+    fit(cfg)
     assert cfg.model.roi_heads.keypoint_head.num_keypoints == 3
-    for inputs in next(batches(cfg, dataset, 0)):
+    for inputs in next(iter(build(cfg, "dataloader.train"))):
         assert (inputs["instances"].gt_keypoints.tensor[..., 0].diff() > 0).all()
 
 

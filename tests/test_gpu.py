@@ -1,4 +1,4 @@
-"""Whole models on a GPU. `make gpu-check` runs these with the CUDA kernels on."""
+"""Whole models on a real GPU, for `make gpu-check`."""
 
 import pytest
 import runs
@@ -6,12 +6,20 @@ import torch
 from models import make_batch, tiny_model
 from test_methods import EVERYTHING, check_inference, check_training_step
 
+from iou_d2.ops import backends
+
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
+def test_the_pooling_kernels_prove_themselves():
+    assert backends.prroi_kernels_work(torch.device("cuda", 0))
+
+
+@pytest.mark.parametrize("kernels", ["", "0", "1"])
 @pytest.mark.parametrize("kind", EVERYTHING)
 @pytest.mark.parametrize("dtype", [None, torch.float16, torch.bfloat16])
-def test_all_methods_together(kind, dtype):
+def test_all_methods_together(monkeypatch, kernels, kind, dtype):
+    monkeypatch.setattr(backends, "CUDA_KERNELS", kernels)
     model = tiny_model(kind, EVERYTHING[kind]).cuda()
     with torch.autocast("cuda", dtype, enabled=dtype is not None):
         for objects in [(4, 2), (0, 0)]:

@@ -39,8 +39,12 @@ def test_ascent_is_algorithm_2(mode):
     def objective(boxes, rows):
         return (-((boxes - peaks[rows]) ** 2).sum(-1) / widths[rows]).exp()
 
+    def with_gradient(boxes, rows, _):
+        value = objective(boxes, rows)
+        return value, -2 * (boxes - peaks[rows]) * (value / widths[rows])[:, None]
+
     with mode():
-        boxes, ious = GradientAscent()(objective, start.clone())
+        boxes, ious = GradientAscent()(with_gradient, start.clone())
     expected = [
         oracles.ascend(lambda x, k=k: objective(x, k), start[k], 5, 0.5, 0.001, 0.01)
         for k in range(60)
@@ -53,12 +57,15 @@ def test_ascent_is_algorithm_2(mode):
 
 def test_ascent_never_inverts_a_box():
     start = torch.tensor([[0.0, 0, 2, 2]])
-    boxes, _ = GradientAscent()(lambda x, _: x[:, 0] - x[:, 2], start)
+    boxes, _ = GradientAscent()(
+        lambda x, *_: (x[:, 0] - x[:, 2], torch.tensor([[1.0, 0, -1, 0]])), start
+    )
     assert torch.equal(boxes, start)
 
 
-def test_refining_a_batch_equals_algorithm_2_box_by_box():
-    model, batch = tiny_model(methods="iou_head").eval(), make_batch()
+@pytest.mark.parametrize("head", ["iou_head", "edge_head"])
+def test_refining_a_batch_equals_algorithm_2_box_by_box(head):
+    model, batch = tiny_model(methods=head).eval(), make_batch()
     branch = model.roi_heads.iou_branch
     branch.head.iou_pred.weight.data *= 100
     with torch.no_grad():
@@ -121,7 +128,7 @@ def test_masks_are_made_for_the_refined_boxes(methods):
         lambda _, x: seen.append(x[1][0].tensor.clone())
     )
     refined = detections_of(model, batch)[0]
-    model.selection.refiner = model.selection.voting = None
+    model.roi_heads.refiner = model.roi_heads.voting = None
     detections_of(model, batch)
     assert_close(2 * seen[0], refined.pred_boxes.tensor)
     assert seen[0].shape != seen[1].shape or not torch.allclose(*seen, atol=0.01)

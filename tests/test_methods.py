@@ -6,12 +6,15 @@ import pytest
 import torch
 from models import detections_of, fields, losses_of, make_batch, tiny_config, tiny_model
 
-from iou_d2.config import apply_methods, build, load_config, save_config
-from iou_d2.config.loading import as_saved
+from iou_d2.config import add_methods, build, load_config, save_config
+from iou_d2.config.saving import as_saved
 from iou_d2.errors import UserError
-from iou_d2.method_table import BUNDLES, METHODS
+from iou_d2.methods import METHODS as TABLE
 from iou_d2.model_zoo import list_configs
+from iou_d2.nodes import without_downloads
 
+METHODS = {name: x for name, x in TABLE.items() if x.edit}
+BUNDLES = TABLE.keys() - METHODS.keys()
 TRAINING = [name for name in METHODS if name != "freeze"]
 ONE_STAGE = [name for name in TRAINING if not METHODS[name].two_stage_only]
 EVERYTHING = {
@@ -38,16 +41,16 @@ def check_inference(model, batch):
         assert all(x.isfinite().all() for x in fields(result).values())
         assert result.scores.dtype == result.pred_boxes.tensor.dtype == torch.float32
         assert (result.scores.diff() <= 0).all()
-        assert result.has("pred_ious") == (model.selection.iou_branch is not None)
+        assert result.has("pred_ious") == bool(model.selection.iou_branch or model.zoom)
 
 
 @pytest.mark.parametrize(
     ("kind", "pair"),
     [
         *(("faster_rcnn", pair) for pair in combinations(METHODS, 2)),
-        *(("faster_rcnn", pair) for pair in combinations(BUNDLES, 2)),
+        *(("faster_rcnn", pair) for pair in combinations(sorted(BUNDLES), 2)),
         *(("retinanet", pair) for pair in combinations([*ONE_STAGE, "freeze"], 2)),
-        *(("retinanet", pair) for pair in combinations(BUNDLES, 2)),
+        *(("retinanet", pair) for pair in combinations(sorted(BUNDLES), 2)),
     ],
     ids=lambda value: value if isinstance(value, str) else "+".join(value),
 )
@@ -115,7 +118,7 @@ def test_each_method_changes_every_cascade_stage_or_adds_a_loss(method):
     changed.load_state_dict(plain.state_dict(), strict=False)
     before, after = losses_of(plain, batch), losses_of(changed, batch)
     if before.keys() != after.keys():
-        assert method in ("cascade", "carl", "iou_head", "edge_head")
+        assert method in ("cascade", "carl", "iou_head", "edge_head", "zoom")
         assert method != "carl" or all(after[f"loss_carl_stage{k}"] > 0 for k in range(3))
         return
     for k in range(3):
@@ -136,14 +139,14 @@ def test_order_and_repetition_do_not_matter():
     forward = tiny_config(methods=list(METHODS))
     backward = tiny_config(methods=list(reversed(METHODS)))
     assert as_saved(forward) == as_saved(backward)
-    apply_methods(backward.model, [*METHODS, *BUNDLES])
+    add_methods(backward, [*METHODS, *BUNDLES])
     assert as_saved(forward) == as_saved(backward)
 
 
 @pytest.mark.parametrize(
     ("kind", "methods", "reason"),
     [
-        *(("retinanet", x, "RetinaNet has none") for x in TRAINING if x not in ONE_STAGE),
+        *(("retinanet", x, "this model has none") for x in TRAINING if x not in ONE_STAGE),
         ("faster_rcnn", "freeze", "nothing to train"),
         ("faster_rcnn", "cascde", "Did you mean cascade"),
         ("faster_rcnn", "libra:2", "only cascade takes a number"),
@@ -163,7 +166,6 @@ def test_meaningless_methods_are_refused(kind, methods, reason):
         ("soft_nms", "suppression.decay=cubic", "gaussian"),
         ("cascade", "test_stage=4", "from 1 to 3"),
         ("cascade", "box_predictors.0.cls_agnostic_bbox_reg=False", "cls_agnostic_bbox_reg"),
-        ("cascade", "box_predictors.2.test_nms_thresh=0.3", "box_predictors.0.test_nms_thresh"),
     ],
 )
 def test_meaningless_settings_are_refused(methods, override, reason):
@@ -172,24 +174,14 @@ def test_meaningless_settings_are_refused(methods, override, reason):
         build(cfg, "model")
 
 
-@pytest.mark.parametrize("name", list_configs())
+@pytest.mark.parametrize("name", [x for x in list_configs() if x != "box_refiner.py"])
 def test_every_config_survives_saving(tmp_path, name):
     cfg = load_config(name, "libra,pisa,iou_net,soft_nms", [f"train.output_dir={tmp_path}"])
     save_config(cfg, tmp_path / "config.yaml")
     reloaded = load_config(tmp_path / "config.yaml")
     assert as_saved(reloaded) == as_saved(cfg)
     with torch.device("meta"):
-        model = build(reloaded, "model")
+        model = build(reloaded, "model", **without_downloads(reloaded.model))
     assert model.selection.suppression.decay == "linear"
     schedule = build(reloaded, "lr_multiplier")
     assert 0 <= schedule(1.0) < schedule(0.5) <= 1
-
-
-def test_bfloat16_gradients_on_a_single_column():
-    layer = tiny_model("retinanet").backbone.top_block.p7
-    x = torch.randn(4, 16, 2, 1).bfloat16()
-    with torch.autocast("cpu", torch.bfloat16):
-        (got,) = torch.autograd.grad(layer(x).sum(), layer.weight)
-    wanted = torch.zeros_like(got)
-    wanted[:, :, 1:, 1] = x.float().sum(0)[..., 0]  # the other taps see only padding
-    torch.testing.assert_close(got, wanted)

@@ -321,7 +321,9 @@ def test_the_twins_cost_follows_the_boxes_area():
 
 @pytest.mark.parametrize("broken", [None, "pool", "_pool_feature_grad", "_pool_box_grad"])
 def test_a_device_uses_the_kernels_only_if_they_agree_with_the_twin(monkeypatch, caplog, broken):
-    def slightly_wrong(*arguments, kernel=broken and getattr(library.kernels, broken)):
+    kernel = broken and getattr(library.kernels, broken)
+
+    def slightly_wrong(*arguments):
         result = kernel(*arguments)
         return [1.01 * x for x in result] if isinstance(result, list) else 1.01 * result
 

@@ -60,10 +60,11 @@ def test_arrays_as_opencv_reads_them_unchanged(predictor, image):
         (grey, np.dstack([grey] * 3)),
         (np.dstack([image, grey]), image),
         (image * np.uint16(257), image),
+        (image / 255, image),
     ]
     for odd, plain in pairs:
         assert_close(fields(predictor(odd)["instances"]), fields(predictor(plain)["instances"]))
-    for wrong in (None, "a.png", image / 255, image.transpose(2, 0, 1)):
+    for wrong in (None, "a.png", image - 300.0, image.transpose(2, 0, 1)):
         with pytest.raises(UserError):
             predictor(wrong)
 
@@ -99,7 +100,9 @@ def test_predict_reads_every_kind_of_file_without_the_training_data(
         found = [x for x in runs.results(tmp_path / "out") if x["image_id"] == entry["id"]]
         assert [(x["bbox"], x["category_id"]) for x in found] == expected, entry
         assert (
-            cv2.imread(str(tmp_path / "out" / "pictures" / f"{entry['file_name']}.jpg")).shape
+            cv2.imread(
+                str((tmp_path / "out/pictures" / entry["file_name"]).with_suffix(".jpg"))
+            ).shape
             == image.shape
         )
 

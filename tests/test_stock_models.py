@@ -12,9 +12,10 @@ from detectron2.modeling import build_model
 from models import detections_of, fields, losses_of, make_batch
 from torch.testing import assert_close
 
+from iou_d2.acceleration import accelerate
+from iou_d2.checkpoint.files import read_weights
+from iou_d2.checkpoint.matching import load_weights
 from iou_d2.config import build, load_config, save_config
-from iou_d2.engine.weight_files import read_weights
-from iou_d2.engine.weights import load_weights
 from iou_d2.errors import UserError
 from iou_d2.model_zoo import get_config
 
@@ -71,7 +72,7 @@ def assert_same_detections(ours, stock, batch):
 
 
 def assert_equivalent(ours, stock, classes):
-    ours, stock = keep_few(ours), keep_few(make_plausible(stock))
+    ours, stock = accelerate(keep_few(ours)), keep_few(make_plausible(stock))
     ours.load_state_dict(stock.state_dict())
     batch = make_batch((3, 0), classes)
     assert_same_detections(ours, stock, batch)
@@ -114,6 +115,7 @@ def yacs_pair(tmp_path, name, *options):
     [
         *((yaml, []) for _, yaml in MODELS.values()),
         ("COCO-Detection/faster_rcnn_X_101_32x8d_FPN_3x", ["MODEL.RESNETS.DEPTH", 50]),
+        ("COCO-Detection/faster_rcnn_R_50_DC5_1x", ["MODEL.RPN.PRE_NMS_TOPK_TEST", 200]),
         ("Detectron1-Comparisons/mask_rcnn_R_50_FPN_noaug_1x", []),
         ("COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x_giou", []),
         (
@@ -164,12 +166,12 @@ def test_stock_lazy_config(tmp_path, dumped):
 @pytest.mark.parametrize(
     ("name", "named"),
     [
-        ("COCO-Detection/faster_rcnn_R_50_C4_1x.yaml", "build_resnet_backbone"),
-        ("COCO-PanopticSegmentation/panoptic_fpn_R_50_1x.yaml", "PanopticFPN"),
+        ("COCO-Detection/faster_rcnn_R_50_C4_1x.yaml", "Res5ROIHeads"),
+        ("COCO-Detection/rpn_R_50_FPN_1x.yaml", "ProposalNetwork"),
         ("COCO-InstanceSegmentation/mask_rcnn_R_50_C4_1x.py", "Res5ROIHeads"),
         ("COCO-Detection/fcos_R_50_FPN_1x.py", "FCOS"),
     ],
 )
 def test_other_architectures_are_refused_by_name(name, named):
     with pytest.raises(UserError, match=named):
-        load_config(ZOO / name)
+        load_config(ZOO / name, "pisa")

@@ -174,7 +174,7 @@ def test_a_finished_run_is_never_overwritten(train, tmp_path, capsys):
 def test_the_best_checkpoint_is_kept_beside_the_last(train, base_run, tmp_path):
     run = shutil.copytree(base_run, tmp_path / "run")
     # So high a rate ruins the model.
-    ruin = ["train.max_iter=320", "optimizer.lr=0.5", "lr_multiplier.scheduler.end_value=1.0"]
+    ruin = ["train.max_iter=320", "optimizer.lr=0.03", "lr_multiplier.scheduler.end_value=1.0"]
     assert train(run, "--resume", *ruin) == 0
     assert runs.metrics(run)["bbox/AP"] < runs.metrics(base_run)["bbox/AP"]
     assert_close(runs.weights(run, "model_best.pth"), runs.weights(base_run), rtol=0, atol=0)

@@ -10,7 +10,7 @@ from detectron2.modeling.box_regression import Box2BoxTransform
 from torch.testing import assert_close
 
 from iou_d2 import modeling as m
-from iou_d2.modeling.samples import Matches, Samples
+from iou_d2.modeling.sampling.matches import Matches, Samples
 from iou_d2.ops import prroi_pool, soft_nms
 
 FILES = {

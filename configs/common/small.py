@@ -1,5 +1,9 @@
 """Shrinks an R50 config to one that learns a few hundred images in minutes on a CPU."""
 
+from iou_d2.checkpoint import hub
+
+hub.register()
+
 
 def shrink(model, dataloader, train):
     model.backbone.out_channels = 64
@@ -17,7 +21,7 @@ def shrink(model, dataloader, train):
     dataloader.train.dataset.names = dataloader.test.dataset.names = ""
 
     train.update(init_checkpoint="hf://timm/resnet18.tv_in1k", max_iter=1500, eval_period=0)
-    train.amp.enabled = "auto"
+    train.amp.enabled = None  # auto; Detectron2's own script trains in float32
     train.checkpointer.update(period=500, max_to_keep=1)
 
 

@@ -3,10 +3,15 @@ train = {
     # A checkpoint, or ImageNet weights: a path, detectron2://..., or hf://owner/name.
     "init_checkpoint": "detectron2://ImageNetPretrained/MSRA/R-50.pkl",
     "max_iter": 90000,
+    "epochs": None,  # in place of max_iter
+    "image_size": None,  # the shorter side at test; the sizes in training scale with it
+    "backbone": None,  # a timm model in place of the config's own, such as convnext_atto.d2_in1k
+    "ema": False,  # True or a decay: tests and saves a moving average of the weights
+    "patience": None,  # stops after this many evaluations without a gain
     "seed": 0,  # a negative seed is replaced by a random one
     "device": "auto",
-    # `enabled` is for training and `inference` for testing: True, False, or "auto" for where the
-    # hardware has it. `dtype` is "bfloat16", "float16" or "auto".
+    # `enabled` is for training and `inference` for testing: True, False, or "auto" (or None) for
+    # where the hardware has it. `dtype` is "bfloat16", "float16" or "auto".
     "amp": {"enabled": False, "inference": False, "dtype": "auto"},
     "compile": False,  # torch.compile for the backbone
     "clip_grad_norm": None,
@@ -14,4 +19,7 @@ train = {
     "checkpointer": {"period": 5000, "max_to_keep": 3},
     "eval_period": 5000,
     "log_period": 20,
+    "hooks": [],  # further hooks and event writers
+    "report": False,  # ends by writing report.html
+    "cudnn_benchmark": False,
 }

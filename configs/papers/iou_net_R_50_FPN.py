@@ -1,10 +1,10 @@
 """IoU-Net (Jiang et al. 2018), trained jointly. The paper gives no number of jittered boxes."""
 
-from iou_d2.config import apply_methods
+from iou_d2 import add_methods
 
 from ..faster_rcnn_R_50_FPN_1x import data, dataloader, lr_multiplier, model, optimizer, train
 
-apply_methods(model, "iou_net")
+add_methods(model, "iou_net")
 
 dataloader.train.mapper.augmentations[0].update(short_edge_length=[800], max_size=1200)
 dataloader.test.mapper.augmentations[0].max_size = 1200

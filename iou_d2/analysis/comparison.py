@@ -1,5 +1,6 @@
 """Trains and evaluates sets of methods over seeds, sharing every training that it can."""
 
+import hashlib
 import logging
 import shlex
 from collections.abc import Sequence
@@ -9,14 +10,17 @@ from urllib.parse import quote
 
 from omegaconf import DictConfig
 
-from .. import method_table
-from ..config import load_config
-from ..config.loading import as_saved
-from ..config.nodes import differences
+from ..config import fitting, load_config
+from ..config.saving import as_saved
+from ..engine.assembly import read_data
 from ..engine.run_folder import RunFolder
-from ..engine.runs import pin_paths, run_evaluation, run_training
+from ..engine.training import run_training
+from ..engine.validation import run_evaluation
 from ..errors import UserError, listing
-from ..files import read_json, write_json
+from ..files import read_json
+from ..methods import METHODS, registry
+from ..nodes import differences
+from ..outputs import Outputs, digest
 
 logger = logging.getLogger(__name__)
 
@@ -34,10 +38,8 @@ class Recipe:
     def parse(cls, text: str, cfg: DictConfig) -> "Recipe":
         """From "baseline", "cascade,libra" or "cascade train.max_iter=2000"."""
         methods, *overrides = shlex.split(text) or [BASELINE]
-        typed = method_table.parse("" if methods == BASELINE else methods)
-        names = method_table.expand(
-            typed, two_stage="roi_heads" in cfg.model, frozen="freeze" in typed
-        )
+        typed = registry.parse("" if methods == BASELINE else methods)
+        names = registry.expand(typed, two_stage="roi_heads" in cfg.model, frozen="freeze" in typed)
         return cls(tuple(f"{x}:{typed[x]}" if typed.get(x) else x for x in names), tuple(overrides))
 
     @property
@@ -47,23 +49,36 @@ class Recipe:
 
     def training(self) -> "Recipe":
         """Without what only changes inference."""
-        test_only = {name for name, method in method_table.METHODS.items() if method.test_only}
+        test_only = {name for name, method in METHODS.items() if method.test_only}
         return replace(self, methods=tuple(x for x in self.methods if x not in test_only))
 
     def detector(self) -> "Recipe | None":
         """What to train first and freeze, if anything."""
         if "freeze" not in self.methods:
             return None
-        return Recipe(tuple(x for x in self.training().methods if x not in method_table.ATTACHED))
+        return Recipe(tuple(x for x in self.training().methods if not _is_attached(x)))
+
+
+def _is_attached(word: str) -> bool:
+    method = METHODS[word.partition(":")[0]]
+    return word == "freeze" or bool(method.part) or any(map(_is_attached, method.needs))
 
 
 @dataclass
 class Comparison:
-    """Each training is a run in `output`/runs, and each result a file in `output`/results."""
+    """Each training is a run in `output`/runs, and each result a file in `output`/results.
+
+    Both are filed under a digest of what they were made from, so edited inputs never meet old rows.
+    """
 
     config_file: str
     overrides: Sequence[str]
     output: Path
+
+    def __post_init__(self) -> None:
+        self.outputs = Outputs(self.output, "compare")
+        self.outputs.claim(*(self.output / f"comparison.{x}" for x in ("md", "json", "png")))
+        self._digests: dict[str, str] = {}
 
     def recipes(self, texts: Sequence[str]) -> dict[str, Recipe]:
         """Checks every set before any trains, and that `output` holds no other comparison."""
@@ -71,21 +86,36 @@ class Comparison:
         recipes = {text: Recipe.parse(text, base) for text in texts}
         for recipe in recipes.values():
             self.config(recipe, 0)
-        if not (base.data.val_json or base.dataloader.test.dataset.names):
-            raise UserError("a comparison needs data.val_json")
-        pin_paths(base)
-        base.train.output_dir = ""
+        fitting.check_and_pin(base)
+        base.train.output_dir, base.overridden = "", []
         record = self.output / "settings.json"
+        self.outputs.claim(record)
         if record.exists() and (changes := differences(read_json(record), as_saved(base))):
             raise UserError(
                 f"{self.output} holds a comparison with other settings. Choose another --output:"
                 f"{listing(changes)}"
             )
-        write_json(record, as_saved(base))
+        self.outputs.write_json(record, as_saved(base))
         return recipes
 
+    def _digest(self, recipe: Recipe, part: str) -> str:
+        """Of the training data and first weights, or of the validation data, by their content."""
+        key = shlex.join(x for x in recipe.overrides if x.startswith(("data", "train.init")))
+        if key + part not in self._digests:
+            cfg = load_config(self.config_file, "", [*self.overrides, *shlex.split(key)])
+            splits, start = read_data(cfg, "train", "val"), Path(cfg.train.init_checkpoint)
+            if splits.train is None or splits.val is None:
+                raise UserError(
+                    "a comparison needs data.path, or data.train_json and data.val_json"
+                )
+            trained_on = splits.train.fingerprint(True) + (digest(start) if start.is_file() else "")
+            self._digests[key + "train"] = hashlib.sha256(trained_on.encode()).hexdigest()[:8]
+            self._digests[key + "val"] = splits.val.fingerprint(with_pixels=True)[:8]
+        return self._digests[key + part]
+
     def folder(self, recipe: Recipe, seed: int) -> RunFolder:
-        return RunFolder(self.output / "runs" / recipe.training().name / f"seed{seed}")
+        name = f"seed{seed}.{self._digest(recipe, 'train')}"
+        return RunFolder(self.output / "runs" / recipe.training().name / name)
 
     def config(self, recipe: Recipe, seed: int, trained: bool = False) -> DictConfig:
         folder, detector = self.folder(recipe, seed), recipe.detector()
@@ -103,7 +133,8 @@ class Comparison:
 
     def result(self, recipe: Recipe, seed: int) -> dict[str, float]:
         """The metrics, from an earlier call if there was one."""
-        path = self.output / "results" / f"{recipe.name}.seed{seed}.json"
+        made_from = ".".join(self._digest(recipe, x) for x in ("train", "val"))
+        path = self.output / "results" / f"{recipe.name}.seed{seed}.{made_from}.json"
         if path.exists():
             return read_json(path)
         if detector := recipe.detector():
@@ -112,7 +143,7 @@ class Comparison:
         if self.folder(recipe, seed).final.exists():
             metrics = run_evaluation(self.config(recipe, seed, trained=True))
         else:
-            started = self.folder(recipe, seed).has_weights()
+            started = bool(self.folder(recipe, seed).weight_files())
             metrics = run_training(self.config(recipe, seed), resume=started)
-        write_json(path, metrics)
+        self.outputs.write_json(path, metrics)
         return metrics

@@ -10,13 +10,11 @@ from detectron2.utils.events import EventStorage
 from tabulate import tabulate
 from tqdm import tqdm
 
-from ..config import build
-from ..data.sources import load_split
-from ..engine import training_data
-from ..engine.evaluation import HEADLINE, inferring, to_results
-from ..engine.runs import load_for_evaluation
-from ..engine.trainer import Trainer
-from ..files import replacing, write_json, write_text
+from ..engine import assembly
+from ..engine.hardware import inferring, mixed_dtype
+from ..engine.training import build_trainer, fit
+from ..evaluation.evaluator import HEADLINE, to_results
+from ..nodes import build
 from . import plots
 from .comparison import Comparison, Recipe
 
@@ -34,12 +32,12 @@ def compare(comparison: Comparison, texts: Sequence[str], seeds: Sequence[int]) 
         for text, recipe in tqdm(recipes.items(), "Timing", leave=False)
     }
     table = _table(rows)
-    write_json(comparison.output / "comparison.json", {"seeds": list(seeds), "sets": rows})
-    write_text(comparison.output / "comparison.md", table + "\n")
+    outputs, stem = comparison.outputs, comparison.output / "comparison"
+    outputs.write_json(stem.with_suffix(".json"), {"seeds": list(seeds), "sets": rows})
+    outputs.write(stem.with_suffix(".md"), f"{table}\n".encode())
     panels = {key: [row[key] for row in rows.values()] for key in (*HEADLINE, "latency_ms")}
     panels["ms an image"] = panels.pop("latency_ms")
-    with replacing(comparison.output / "comparison.png") as file:
-        file.write(plots.dots(list(rows), panels))
+    outputs.write(stem.with_suffix(".png"), plots.dots(list(rows), panels), keep_earlier=False)
     return table
 
 
@@ -55,19 +53,17 @@ def _median_seconds(call: Callable[[], object], count: int) -> float:
 def _timings(comparison: Comparison, recipe: Recipe, seed: int) -> dict[str, list[float]]:
     """Taken afresh for all sets in a row, so that they compare even if the trainings were apart."""
     cfg = comparison.config(recipe, seed, trained=True)
-    model, val = load_for_evaluation(cfg)
+    weights, classes, splits = fit(cfg)
+    model, val = assembly.build_model(cfg, weights, classes, "all"), splits.val
+    assert val is not None
     sample = val.records[:: max(1, len(val.records) // 20)][:20]
     inputs = cycle(map(build(cfg, "dataloader.test.mapper"), sample))
     for _ in sample:
         next(inputs)  # decodes each image before the clock starts
-    with inferring(model, cfg):
+    with inferring(model, mixed_dtype(cfg.train.amp, model.device, training=False)):
         latency = _median_seconds(lambda: to_results(model([next(inputs)])[0]["instances"]), 20)
 
-    train = load_split(cfg, "train")
-    assert train is not None
-    train = train.with_classes(val.categories)
-    training_data.fit_config(cfg, train)
-    trainer = Trainer(model, cfg, training_data.batches(cfg, train, 0))
+    trainer = build_trainer(cfg, model, splits.train, 0)
     for group in trainer.optimizer.param_groups:
         group["lr"] = 0.0
     with EventStorage() as trainer.storage:

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from ..modeling import IoUBins, Sampler, StagedROIHeads
 from ..modeling.boxes import iou
-from ..modeling.ranking import positive_ranks
-from ..modeling.roi_heads import next_boxes
-from ..modeling.samples import Matches, Samples, match
+from ..modeling.sampling.matches import Matches, Samples, match
+from ..modeling.sampling.ranking import positive_ranks
 
 _BINS = 20
 _RANKS = 10
@@ -40,10 +39,12 @@ class HeadProbes:
         self.sums[figure][series] = self.sums[figure].get(series, 0) + sums
 
     def look_at(self, features: dict[str, Tensor], proposals: Instances, target: Instances) -> None:
-        heads, boxes = self.heads, [proposals.proposal_boxes.tensor]
+        heads = self.heads
         for k, stage in enumerate(heads.stages):
-            (matches,) = match(boxes, [target], stage.matcher, heads.num_classes)
-            predictions = heads.predict(stage, features, boxes)
+            (matches,) = match(
+                [proposals.proposal_boxes.tensor], [target], stage.matcher, heads.num_classes
+            )
+            predictions = stage(heads.pool(features, [proposals]))
             if k == 0:
                 self._sample_negatives(matches, stage.positive_iou)
                 self._rank_positives(
@@ -51,8 +52,11 @@ class HeadProbes:
                 )
             if not heads.is_cascade:
                 return
-            boxes = next_boxes(stage, boxes, predictions, [target.image_size])
-            near, after = matches.gt_ious >= 0.5, iou(boxes[0], matches.gt_boxes)
+            (proposals,) = stage.next_proposals(predictions, [proposals])
+            near, after = (
+                matches.gt_ious >= 0.5,
+                iou(proposals.proposal_boxes.tensor, matches.gt_boxes),
+            )
             bins = matches.gt_ious[near] * _BINS - _BINS / 2
             self._add("stages", f"stage {k + 1}", bins, _BINS // 2, after[near])
 
@@ -77,7 +81,7 @@ class HeadProbes:
         rows, ranks = positive_ranks(samples)
         classes = samples.matches.gt_classes[rows]
         # As a share of the class's positives, or only common classes would reach the later ranks.
-        shares = ranks / classes.bincount()[classes]
+        shares = ranks / (classes[:, None] == classes).sum(1)
         self._add(
             "ranks", "positives", shares * _RANKS, _RANKS, samples.log_probs[rows, classes].exp()
         )

@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from detectron2.modeling.postprocessing import detector_postprocess
 from detectron2.structures import Boxes, Instances
-from omegaconf import DictConfig
 from torch import Tensor
 from tqdm import tqdm
 
-from ..config import build
 from ..data.dataset import Dataset, class_names
-from ..data.loaders import prefetched
-from ..engine.evaluation import inferring, to_results
-from ..engine.scoring import score
-from ..modeling import GradientAscent, Suppression
+from ..data.loaders import TestLoader
+from ..data.mapper import boxes_of
+from ..engine.hardware import inferring
+from ..evaluation.evaluator import to_results
+from ..evaluation.scoring import score
+from ..inference.predictor import Predictor
+from ..modeling import GradientAscent, IoURCNN, IoURetinaNet, StagedROIHeads, Suppression
 from ..modeling.boxes import class_iou
-from ..modeling.detector import Detector
 from .head_probes import HeadProbes
 
 THRESHOLDS = np.linspace(0.5, 0.95, 10)
@@ -41,6 +41,7 @@ class Scene(NamedTuple):
     """One image as the model sees it, with its objects in the resized image's pixels."""
 
     record: dict
+    inputs: dict
     features: dict[str, Tensor]
     target: Instances
 
@@ -59,29 +60,35 @@ def _highest(overlaps: Tensor, dim: int) -> Tensor:
 class Localisation:
     """Looks at each image once, and keeps only small results."""
 
-    model: Detector
+    predictor: Predictor
     dataset: Dataset
-    with_steps: bool = True  # most of the time goes into these
     results: dict[tuple, list[list[dict]]] = field(default_factory=lambda: defaultdict(list))
     found_at: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
     confidences: list[Tensor] = field(default_factory=list)
     examples: list[Example] = field(default_factory=list)
 
-    def measure(self, cfg: DictConfig) -> dict[str, Any]:
+    def __post_init__(self) -> None:
+        self.model = self.predictor.model
+        self.loader = TestLoader(dataset=self.dataset, mapper=self.predictor.mapper)
+
+    def measure(self) -> dict[str, Any]:
         """The numbers behind each figure that applies to the model."""
-        records, model = self.dataset.records, self.model
-        probes = HeadProbes(model.roi_heads) if hasattr(model, "roi_heads") else None
-        inputs = prefetched(build(cfg, "dataloader.test.mapper"), records)
-        torch.manual_seed(0)
-        with inferring(model, cfg):
-            for record, x in zip(
-                records,
-                tqdm(inputs, "Measuring", len(records), leave=False, mininterval=1),
-                strict=True,
-            ):
+        model, heads = self.model, getattr(self.model, "roi_heads", None)
+        staged = isinstance(heads, StagedROIHeads) and not heads.stages[-1].own("inference")
+        # Of a user's own model or heads, only the detections can be seen.
+        is_open = isinstance(model, IoURetinaNet) or (isinstance(model, IoURCNN) and staged)
+        probes = HeadProbes(heads) if heads and is_open else None
+        records, seen = {x["file_name"]: x for x in self.dataset.records}, []
+        with torch.random.fork_rng([]), inferring(model, self.predictor.dtype):
+            torch.manual_seed(0)
+            for (x,) in tqdm(self.loader, "Measuring", leave=False, mininterval=1):
+                seen.append(record := records[x["file_name"]])
+                if not is_open:
+                    self.results["model",].append(to_results(model([x])[0]["instances"]))
+                    continue
                 images, features = model.features([x])
                 scene = Scene(
-                    record, features, _target(record, images.image_sizes[0]).to(model.device)
+                    record, x, features, _target(record, images.image_sizes[0]).to(model.device)
                 )
                 if probes:
                     proposals, _ = model.proposal_generator(images, features)
@@ -90,7 +97,8 @@ class Localisation:
                 else:
                     candidates = model.candidates(images, features)[0]
                 self._look_at(scene, candidates)
-        return self._summary() | (probes.summary() if probes else {})
+            self.dataset = self.dataset.with_records(seen)
+            return self._summary() | (probes.summary() if probes else {})
 
     def _keep(self, key: tuple, scene: Scene, detections: Instances) -> None:
         size = scene.record["height"], scene.record["width"]
@@ -103,6 +111,9 @@ class Localisation:
         limits = selection.nms_thresh, selection.topk
         plain = Suppression()(candidates, *limits)
         final = selection(scene.features, [candidates])[0]
+        if self.model.zoom is not None:
+            self._keep(("unzoomed",), scene, final)
+            final = self.model.zoomed([scene.inputs], [final])[0]
         self._keep(("model",), scene, final)
         self._keep(("plain",), scene, plain)
         survivors = {
@@ -113,6 +124,7 @@ class Localisation:
         if selection.iou_branch:
             candidates = selection.assess(scene.features, [candidates])[0]
             survivors["IoU-guided NMS"] = Suppression(guided=True)(candidates, *limits)
+        if selection.iou_branch or self.model.zoom is not None:
             self._add_example(scene, plain, final)
         for name, x in survivors.items():
             overlaps = best_fit(x.pred_boxes.tensor, x.pred_classes, scene.target)
@@ -127,8 +139,7 @@ class Localisation:
             *([candidates.pred_ious] if selection.iou_branch else []),
         ]
         self.confidences.append(torch.stack(columns, 1)[true > 0.5].cpu())
-        if self.with_steps:
-            self._step(scene, plain)
+        self._step(scene, plain)
 
     def _step(self, scene: Scene, start: Instances) -> None:
         """Moves the plain detections step by step, in each way that the model has."""
@@ -137,8 +148,11 @@ class Localisation:
 
         def regress(x: Instances) -> Tensor:
             assert heads is not None
-            deltas = heads.predict(heads.stages[-1], scene.features, [x.pred_boxes.tensor]).deltas
-            return heads.stages[-1].regress(x.pred_boxes.tensor, deltas, x.pred_classes)
+            stage, given = heads.stages[-1], [Instances(x.image_size, proposal_boxes=x.pred_boxes)]
+            rows = torch.arange(len(x), device=x.pred_classes.device)
+            return stage.regress(
+                stage(heads.pool(scene.features, given)), given, rows, x.pred_classes
+            )
 
         def assess(x: Instances, **how: Any) -> Tensor:
             return selection.assess(scene.features, [x], **how)[0].pred_boxes.tensor
@@ -179,8 +193,10 @@ class Localisation:
     def _summary(self) -> dict[str, Any]:
         scores = {key: score(self.dataset, results) for key, results in self.results.items()}
         shown = {"this model": scores["model",]}
-        if self.results["model",] != self.results["plain",]:
-            shown["with plain NMS only"] = scores["plain",]
+        compared = self.results["model",]
+        for key, name in [(("unzoomed",), "without zoom"), (("plain",), "with plain NMS only")]:
+            if key in scores and self.results[key] != compared:
+                shown[name], compared = scores[key], self.results[key]
         present = ~np.isnan(scores["model",].by_class[0])
         names = np.array(class_names(self.dataset.categories), object)[present].tolist()
         summary: dict[str, Any] = {
@@ -193,12 +209,14 @@ class Localisation:
                 "x": names,
                 "series": {k: x.by_class.mean(0)[present].tolist() for k, x in shown.items()},
             },
-            "recall_by_threshold": {
-                "x": THRESHOLDS.tolist(),
-                "series": {
-                    name: (100 * (torch.cat(x).numpy()[:, None] >= THRESHOLDS).mean(0)).tolist()
-                    for name, x in self.found_at.items()
-                },
+        }
+        if not self.found_at:
+            return summary
+        summary["recall_by_threshold"] = {
+            "x": THRESHOLDS.tolist(),
+            "series": {
+                name: (100 * (torch.cat(x).numpy()[:, None] >= THRESHOLDS).mean(0)).tolist()
+                for name, x in self.found_at.items()
             },
         }
         by_step: dict[str, list[float]] = defaultdict(lambda: [scores["plain",].summary()["AP"]])
@@ -228,8 +246,6 @@ def _scale(record: dict, size: tuple[int, int]) -> Tensor:
 
 
 def _target(record: dict, size: tuple[int, int]) -> Instances:
-    objects = [x for x in record["annotations"] if not x["iscrowd"]]
-    boxes = torch.tensor([x["bbox"] for x in objects]).reshape(-1, 4)
-    boxes[:, 2:] += boxes[:, :2]
-    classes = torch.tensor([x["category_id"] for x in objects], dtype=torch.int64)
-    return Instances(size, gt_boxes=Boxes(boxes * _scale(record, size)), gt_classes=classes)
+    given = boxes_of(record["annotations"], (record["height"], record["width"]))
+    boxes = Boxes(given.gt_boxes.tensor * _scale(record, size))
+    return Instances(size, gt_boxes=boxes, gt_classes=given.gt_classes)

@@ -64,3 +64,23 @@ def dots(rows: list[str], panels: dict[str, list[list[float]]]) -> bytes:
         all_axes[0].set_yticks(range(len(rows)), rows)
         all_axes[0].set_ylim(len(rows) - 0.5, -0.5)
     return file.getvalue()
+
+
+def matrix(data: dict) -> bytes:
+    """Counts, shaded by their share of the row."""
+    counts, labels = np.array(data["counts"]), [x[:24] for x in data["labels"]]
+    shares = counts / counts.sum(1, keepdims=True).clip(1)
+    with canvas(file := io.BytesIO(), 5.6, 4.4) as figure:
+        axes = figure.subplots()
+        axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+        size = min(9, 110 / len(labels))
+        for row, column in zip(*counts.nonzero(), strict=True):
+            colour = "white" if shares[row, column] > 0.5 else "black"
+            axes.text(
+                column, row, counts[row, column], ha="center", va="center", c=colour, size=size
+            )
+        axes.set_xticks(range(len(labels)), labels, rotation=45, ha="right", size=size)
+        axes.set_yticks(range(len(labels)), labels, size=size)
+        axes.set(xlabel="detected as", ylabel="labelled as")
+        axes.grid(False)
+    return file.getvalue()

@@ -1,36 +1,59 @@
 """One self-contained HTML page about a run, and the same numbers as JSON."""
 
-import base64
+import json
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
-from html import escape
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
+from omegaconf import DictConfig
 
+from .. import page
 from ..data.dataset import Dataset
-from ..data.images import read_image
-from ..data.sources import load_split
-from ..drawing import close_up, gallery
-from ..engine.evaluation import HEADLINE, scored_tasks
-from ..engine.predictor import Predictor
-from ..errors import UserError
-from ..files import write_json, write_text
+from ..data.images import WhiteLevels, encode_image, read_image
+from ..drawing import AFTER, BEFORE, TRUTH, close_up, draw_boxes, gallery
+from ..engine import assembly
+from ..errors import UserError, listing
+from ..evaluation.evaluator import HEADLINE
+from ..inference.limits import detection_limit, more_room
+from ..inference.predictor import Predictor
+from ..outputs import Outputs
 from . import plots
+from .diagnosis import Diagnosis
 from .localisation import Example, Localisation
+from .verdict import progress, verdict
 
 logger = logging.getLogger(__name__)
 
 # key in the numbers -> title, how to read it, and how to draw it
-_FIGURES: dict[str, tuple[str, str, Callable[[dict], bytes]]] = {
+Figures = dict[str, tuple[str, str, Callable[[dict], bytes]]]
+
+_FIRST_FIGURES: Figures = {
+    "by_score_threshold": (
+        "Precision and recall",
+        "A detection is right at IoU 0.5. The suggested threshold has the best balance (F1).",
+        partial(plots.lines, x_label="score threshold", y_label="%"),
+    ),
+    "confusion": (
+        "Confusion",
+        "At the suggested threshold. The last column is misses, and the last row false alarms.",
+        plots.matrix,
+    ),
+    "loss": (
+        "Training loss",
+        "A curve that still falls at the end asks for more steps.",
+        partial(plots.lines, x_label="step", y_label="loss"),
+    ),
     "ap_by_threshold": (
         "AP by IoU threshold",
         "Tighter boxes raise the right end of the curve.",
         partial(plots.lines, x_label="IoU threshold", y_label="AP"),
     ),
+}
+_PAPERS_FIGURES: Figures = {
     "confidence": (
         "Confidence against true IoU",
         "Boxes before NMS whose true IoU is above 0.5. The higher r, the better that number tells "
@@ -82,47 +105,67 @@ _FIGURES: dict[str, tuple[str, str, Callable[[dict], bytes]]] = {
     ),
 }
 
-_STYLE = """
-body { font: 16px/1.45 system-ui, sans-serif; margin: 2rem auto; max-width: 72rem; padding: 0 1rem;
-       color: #222; background: white }
-.figures { display: grid; gap: 1rem 2.5rem;
-           grid-template-columns: repeat(auto-fill, minmax(min(26rem, 100%), 1fr)) }
-h1 { overflow-wrap: anywhere } h2 { font-size: 1.15rem; margin-bottom: 0 }
-p { color: #555; margin-top: .3rem } img { max-width: 100% }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-td, th { padding: .25rem .8rem; text-align: right; border-bottom: 1px solid #ddd }
-td:first-child { text-align: left; overflow-wrap: anywhere }
-"""
+
+def write_report(predictor: Predictor, output: Path, max_images: int = 500) -> None:
+    run, figures = predictor.folder.path.absolute(), output.with_suffix(".json")
+    outputs = Outputs(output.parent, "report")
+    outputs.claim(output, figures)
+    sample = _validation_sample(predictor, max_images)
+    localisation = Localisation(predictor, sample)
+    needed = sample.detection_limit()
+    room = (
+        1
+        if predictor.limit_is_typed or needed == 100
+        else -(-needed // detection_limit(predictor.model))
+    )
+    with more_room(predictor.model, room):
+        numbers = localisation.measure()
+    dataset = localisation.dataset
+    diagnosis = Diagnosis(dataset, localisation.results["model",])
+    numbers |= {"images": len(dataset), "data": dataset.source, "weights": predictor.weights.source}
+    numbers |= diagnosis.summary() | progress(predictor.folder.history())
+    numbers["verdict"] = verdict(numbers, predictor.cfg, run)
+    outputs.write(figures, json.dumps(numbers).encode())
+    parts = _parts(numbers, diagnosis, localisation.examples, predictor.white_levels)
+    outputs.write(output, page.document(run.resolve().name, parts))
+    logger.info(
+        "\n".join(["", *numbers["verdict"]["sentences"], f"  {numbers['verdict']['command']}", ""])
+    )
+    logger.info(f"The report is {output}, and its numbers are in {figures}")
+    if failures := sorted(localisation.loader.failures):
+        raise UserError(
+            f"the report is done, but without {len(failures)} images:{listing(failures)}"
+        )
 
 
-def write_report(predictor: Predictor, title: str, output: Path, max_images: int) -> None:
-    dataset = _validation_sample(predictor, max_images)
-    localisation = Localisation(predictor.model, dataset)
-    numbers = {"images": len(dataset.records), **localisation.measure(predictor.cfg)}
-    write_json(output.with_suffix(".json"), numbers)
-    write_text(output, _page(title, Path(dataset.source).name, numbers, localisation.examples))
-    logger.info(f"The report is {output}, and its numbers are in {output.with_suffix('.json')}")
+def report_on_training(cfg: DictConfig) -> None:
+    folder = Path(cfg.train.output_dir)
+    predictor = Predictor(folder, overrides=[f"train.device={cfg.train.device}"])
+    write_report(predictor, folder / "report.html", max_images=200)
 
 
 def _validation_sample(predictor: Predictor, count: int) -> Dataset:
-    dataset = load_split(predictor.cfg, "val")
+    dataset = assembly.read_data(predictor.cfg, "val").val
     if dataset is None:
         raise UserError("a report needs validation data: add --set data.val_json=FILE")
-    dataset = dataset.with_classes(predictor.categories)
-    chosen = np.random.default_rng(0).permutation(len(dataset.records))[:count]
-    dataset.records = [dataset.records[index] for index in sorted(chosen)]
-    scored_tasks(predictor.cfg, dataset)
+    dataset = assembly.as_configured(predictor.cfg, "val", dataset, predictor.categories)
+    chosen = np.random.default_rng(0).permutation(len(dataset))[:count]
+    dataset = dataset.with_records([dataset[index] for index in sorted(chosen)])
+    if not dataset.objects():
+        raise UserError(f"{dataset.source} has no objects to evaluate on")
     return dataset
 
 
-def examples_picture(examples: Sequence[Example], count: int) -> np.ndarray:
+def examples_picture(
+    examples: Sequence[Example], count: int, levels: WhiteLevels | None = None
+) -> np.ndarray:
     """Evenly spread from the largest gain in IoU to the largest loss, so as to flatter nothing."""
     ordered = sorted(examples, key=lambda x: x.ious[0] - x.ious[1])
     count = min(count, len(ordered))
     shown = [ordered[int((k + 0.5) * len(ordered) / count)] for k in range(count)]
     tiles = [
         close_up(
-            read_image(x.file_name),
+            read_image(x.file_name, levels),
             x.before,
             x.after,
             x.truth,
@@ -133,43 +176,73 @@ def examples_picture(examples: Sequence[Example], count: int) -> np.ndarray:
     return gallery(tiles, with_truth=True)
 
 
-def _image(content: bytes, kind: str, description: str) -> str:
-    source = f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
-    return f'<img alt="{escape(description)}" src="{source}">'
+def _worst_images(diagnosis: Diagnosis, levels: WhiteLevels | None) -> list[str]:
+    cards = []
+    for index, missed, wrong in diagnosis.worst_images(8):
+        record = diagnosis.dataset[index]
+        scale = 520 / max(record["height"], record["width"])
+        size = [max(1, round(scale * record[x])) for x in ("width", "height")]
+        picture = cv2.resize(
+            read_image(record["file_name"], levels), size, interpolation=cv2.INTER_AREA
+        )
+        drawn = [(x["bbox"], TRUTH) for x in record["annotations"]]
+        drawn += [(x.result["bbox"], BEFORE if x.fault else AFTER) for x in diagnosis.kept(index)]
+        for (x, y, width, height), colour in drawn:
+            draw_boxes(picture, [[scale * v for v in (x, y, x + width, y + height)]], colour)
+        cards.append(
+            page.card(encode_image(picture), f"{record['name']}\n{missed} missed, {wrong} wrong")
+        )
+    return cards
 
 
-def _table(headers: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
-    head = "".join(f"<th>{escape(text)}</th>" for text in headers)
-    cells = (
-        "".join(f"<td>{escape(x) if isinstance(x, str) else f'{x:.1f}'}</td>" for x in row)
-        for row in rows
-    )
-    return f"<table><tr>{head}</tr>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
-
-
-def _page(title: str, source: str, numbers: dict[str, Any], examples: Sequence[Example]) -> str:
-    metrics = [
-        [name, *(values[key] for key in HEADLINE)] for name, values in numbers["metrics"].items()
-    ]
-    figures = "".join(
-        f"<section><h2>{heading}</h2><p>{advice}</p>"
-        f"{_image(draw(numbers[key]), 'png', heading)}</section>"
-        for key, (heading, advice, draw) in _FIGURES.items()
+def _figures(numbers: dict[str, Any], figures: Figures) -> str:
+    sections = (
+        page.section(heading, advice, page.image(draw(numbers[key]), heading))
+        for key, (heading, advice, draw) in figures.items()
         if key in numbers
     )
-    by_class = numbers["ap_by_class"]
-    rows = list(zip(by_class["x"], *by_class["series"].values(), strict=True))
+    return page.group("figures", sections)
+
+
+def _parts(
+    numbers: dict[str, Any],
+    diagnosis: Diagnosis,
+    examples: Sequence[Example],
+    levels: WhiteLevels | None,
+) -> list[str]:
+    said, by_class = numbers["verdict"], numbers["ap_by_class"]
+    metrics = (
+        [name, *(values[key] for key in HEADLINE)] for name, values in numbers["metrics"].items()
+    )
     parts = [
-        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{escape(title)}</title>',
-        f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style>',
-        f"<h1>{escape(title)}</h1>",
-        f"<p>Measured on {numbers['images']} images of {escape(source)}.</p>",
-        _table(["", *HEADLINE], metrics),
-        f'<div class="figures">{figures}</div>',
-        f"<h2>AP by class</h2>{_table(['', *by_class['series']], rows)}",
+        page.group(
+            "verdict",
+            [*(page.text("p", x) for x in said["sentences"]), page.text("pre", said["command"])],
+        ),
+        page.section(
+            "Scores",
+            f"Of {numbers['weights']}, on {numbers['images']} images of {numbers['data']}.",
+            page.table(["", *HEADLINE], metrics),
+        ),
+        _figures(numbers, _FIRST_FIGURES),
+        page.section(
+            "The worst images",
+            "Labels are white, right detections blue and wrong ones orange. Check the labels too.",
+            page.group("cards", _worst_images(diagnosis, levels)),
+        ),
+        page.section(
+            "AP by class",
+            "Classes with few objects vary the most from run to run.",
+            page.table(
+                ["", *by_class["series"]],
+                zip(by_class["x"], *by_class["series"].values(), strict=True),
+            ),
+        ),
     ]
     if examples:
-        picture = cv2.imencode(".jpg", examples_picture(examples, 12))[1].tobytes()
-        parts.append("<h2>Before and after</h2><p>From the most improved to the least.</p>")
-        parts.append(_image(picture, "jpeg", "Boxes of plain NMS and of this model"))
-    return "\n".join([*parts, "</html>\n"])
+        picture = encode_image(examples_picture(examples, 12, levels))
+        shown = page.image(picture, "Boxes of plain NMS and of this model")
+        parts.append(
+            page.section("Before and after", "From the most improved to the least.", shown)
+        )
+    return [*parts, _figures(numbers, _PAPERS_FIGURES)]

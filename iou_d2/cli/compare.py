@@ -3,6 +3,9 @@
 import argparse
 from pathlib import Path
 
+from .console import import_all
+from .run_arguments import add_import_argument
+
 
 def _seeds(text: str) -> list[int]:
     seeds = list(dict.fromkeys(map(int, text.split(","))))
@@ -27,13 +30,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--output", required=True, type=Path, metavar="DIR", help="the same command continues in it"
     )
     add("overrides", nargs="*", metavar="key=value", help="config settings for every row")
+    add_import_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from ..analysis.comparison import Comparison
     from ..analysis.comparison_table import compare
+    from ..outputs import owning
 
-    table = compare(
-        Comparison(args.config_file, args.overrides, args.output), args.methods, args.seeds
-    )
+    import_all(args.imports)
+    with owning(args.output):
+        comparison = Comparison(args.config_file, args.overrides, args.output)
+        table = compare(comparison, args.methods, args.seeds)
     print(f"\n{table}\n\nThe table and the plot are in {args.output}")

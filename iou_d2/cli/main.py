@@ -5,14 +5,16 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 
-from . import compare, demo, predict, refine, report, train
+from . import audit, compare, demo, export, predict, refine, report, train
 from .console import guarded
 
 COMMANDS = {
     "train": train,
     "predict": predict,
     "refine": refine,
+    "audit": audit,
     "report": report,
+    "export": export,
     "compare": compare,
     "demo": demo,
 }

@@ -1,10 +1,10 @@
-"""Detects objects in image files and folders, and writes COCO results."""
+"""Detects objects in images, videos and folders, and writes COCO results."""
 
 import argparse
 from pathlib import Path
 
-from ..errors import UserError, listing
-from .run_arguments import add_run_arguments, open_run
+from .console import raise_for_left_out
+from .run_arguments import add_run_arguments, run_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,24 +12,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("images", nargs="+", type=Path, metavar="IMAGES", help="files, or folders to search")
     add("--output", required=True, type=Path, metavar="DIR")
+    add("--score-thresh", type=float, metavar="X", help="the least score kept (default: the run's)")
+    add("--yolo", action="store_true", help="also write YOLO text, into DIR/labels")
     add("--pictures", action="store_true", help="also draw the detections, into DIR/pictures")
-    add("--picture-thresh", type=float, default=0.5, help="the least score drawn (default: 0.5)")
+    add(
+        "--picture-thresh",
+        type=float,
+        metavar="X",
+        help="the least score drawn (default: --score-thresh, or 0.5)",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..data.images import find_images
-    from ..engine.predicting import predict_files
-    from ..engine.run_folder import RunFolder
+    from ..inference.predictor import Predictor
+    from ..outputs import owning
+    from ..tools.predict import Prediction, find_inputs
 
-    if RunFolder(args.output).holds_a_run():
-        raise UserError(
-            f"{args.output} holds a run, whose results would be lost. Choose another --output."
-        )
-    own_pictures = (args.output / "pictures").absolute()
-    paths = [x for x in find_images(args.images) if own_pictures not in x.absolute().parents]
-    if not paths:
-        raise UserError(f"there are no images in {', '.join(map(str, args.images))}")
-    thresh = args.picture_thresh if args.pictures else None
-    if failures := predict_files(open_run(args), paths, args.output, thresh):
-        causes = listing(failures, limit=len(failures))
-        raise UserError(f"{len(failures)} of {len(paths)} images were left out:{causes}")
+    paths = find_inputs(args.images)
+    predictor = Predictor(args.run_dir, score_thresh=args.score_thresh, **run_options(args))
+    drawn = next(x for x in (args.picture_thresh, args.score_thresh, 0.5) if x is not None)
+    with owning(args.output):
+        job = Prediction(predictor, paths, args.output, drawn if args.pictures else None, args.yolo)
+        raise_for_left_out(job.run(), len(paths))

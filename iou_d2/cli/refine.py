@@ -1,23 +1,39 @@
-"""Tightens the boxes in a COCO results or annotation file."""
+"""Tightens the boxes in COCO results, or in COCO, YOLO or VOC labels."""
 
 import argparse
 from pathlib import Path
 
-from ..errors import UserError
-from .run_arguments import add_run_arguments, open_run
+from .console import raise_for_left_out
+from .run_arguments import add_run_arguments, open_any
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser)
     add = parser.add_argument
-    add("boxes", type=Path, metavar="BOXES.json")
-    add("--image-root", required=True, type=Path, metavar="DIR")
-    add("--output", required=True, type=Path, metavar="OUT.json")
+    add(
+        "boxes",
+        type=Path,
+        metavar="BOXES",
+        help="a JSON file, or a folder of YOLO text or VOC files",
+    )
+    add("--image-root", type=Path, metavar="DIR", help="default: where BOXES is")
+    add(
+        "--output",
+        required=True,
+        type=Path,
+        metavar="OUT",
+        help="a file for JSON, and otherwise a folder",
+    )
     add(
         "--annotations",
         type=Path,
-        metavar="FILE",
-        help="for results: the COCO file that their ids refer to",
+        metavar="LABELS",
+        help="the labels that results' ids refer to, and that AP before and after is measured on",
+    )
+    add(
+        "--rescore",
+        action="store_true",
+        help="weigh scores by the predicted IoU, and remove duplicates",
     )
     add(
         "--list",
@@ -30,14 +46,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..data.box_files import read_boxes
-    from ..engine.refining import companions, refine_file
+    from ..data.box_files import BoxFile, open_labels, truth_for
+    from ..tools.refine import Refinement
 
-    inputs = [x for x in (args.boxes, args.annotations) if x and x.exists()]
-    for output in filter(Path.exists, (args.output, *companions(args.output))):
-        if output.is_dir() or any(map(output.samefile, inputs)):
-            raise UserError(f"{output} is an input or a folder. Choose another --output.")
-    predictor = open_run(args)
-    known = [Path(predictor.cfg.data[key]) for key in ("train_json", "val_json")]
-    boxes = read_boxes(args.boxes, args.image_root, predictor.categories, args.annotations, known)
-    refine_file(predictor, boxes, args.output, args.list)
+    refiner = open_any(args, prefer_zoom=True)
+    labels = open_labels(args.annotations, args.image_root) if args.annotations else []
+    known = [Path(x) for key in ("train_json", "val_json") if (x := refiner.cfg.data[key])]
+    classes = refiner.categories if refiner.has_ids else []
+    boxes = BoxFile(open_labels(args.boxes, args.image_root), labels, classes, known)
+    job = Refinement(boxes, args.output, [args.boxes, *filter(None, [args.annotations]), *known])
+    failures = job.run(refiner, truth_for(boxes, labels), args.rescore, args.list)
+    raise_for_left_out(failures, len(boxes.by_image))

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from ..errors import UserError
-from .run_arguments import add_run_arguments, open_run
+from .run_arguments import add_run_arguments, run_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,10 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ..analysis.report import write_report
+    from ..inference.predictor import Predictor
 
     output = args.output or args.run_dir / "report.html"
     if output.suffix != ".html" or args.max_images < 1:
         raise UserError("--output must end in .html, and --max-images be at least 1")
-    if (numbers := output.with_suffix(".json")).exists() and not output.exists():
-        raise UserError(f"the report's numbers would replace {numbers}. Choose another --output.")
-    write_report(open_run(args), args.run_dir.resolve().name, output, args.max_images)
+    write_report(Predictor(args.run_dir, **run_options(args)), output, args.max_images)

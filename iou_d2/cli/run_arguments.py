@@ -1,11 +1,22 @@
 """The arguments of the commands that use a trained run."""
 
 import argparse
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-if TYPE_CHECKING:
-    from ..engine.predictor import Predictor
+from .console import import_all
+
+
+def add_import_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module or .py file that registers parts, data sets or methods; may be repeated",
+    )
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,17 +25,42 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     add("--checkpoint", metavar="NAME", help="a file in RUN_DIR (default: model_final.pth)")
     add("--methods", default="", help="further methods that need no training, such as soft_nms")
     add(
+        "--classes",
+        metavar="A,B,...",
+        help="for a checkpoint of Detectron2's: its classes in order",
+    )
+    add(
         "--set",
         action="append",
         default=[],
         metavar="KEY=VALUE",
         help="a config override; may be repeated",
     )
+    add_import_argument(parser)
 
 
-def open_run(args: argparse.Namespace) -> "Predictor":
-    from ..engine.predictor import Predictor
+def run_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The keyword arguments of `Predictor` and `Refiner`."""
+    import_all(args.imports)
+    classes = args.classes and [name.strip() for name in args.classes.split(",")]
+    return {
+        "checkpoint": args.checkpoint,
+        "methods": args.methods,
+        "overrides": args.set,
+        "classes": classes,
+    }
 
-    return Predictor(
-        args.run_dir, checkpoint=args.checkpoint, methods=args.methods, overrides=args.set
-    )
+
+def open_any(
+    args: argparse.Namespace, prefer_zoom: bool, accelerate: bool = True, **detection: Any
+) -> Any:
+    """A `Refiner` for zoom alone or, with `prefer_zoom`, any run with it. Else a `Predictor`."""
+    from ..config import load_config
+    from ..inference.predictor import Predictor
+    from ..inference.refiner import Refiner
+
+    options, config = run_options(args), args.run_dir / "config.yaml"
+    model = load_config(config, args.methods, args.set).model if config.is_file() else {}
+    alone = model.get("zoom") and (prefer_zoom or "backbone" not in model)
+    opener = Refiner if alone else partial(Predictor, **detection)
+    return opener(args.run_dir, accelerate=accelerate, **options)

@@ -3,10 +3,11 @@
 import argparse
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ..errors import UserError
-from ..method_table import describe
-from .console import guarded
+from .console import guarded, import_all
+from .run_arguments import add_import_argument
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--config-file",
         metavar="FILE",
-        help="a packaged name, a run's config.yaml, or a Detectron2 config",
+        default="auto.py",
+        help="a packaged name, a run's config.yaml, or a Detectron2 config (default: auto.py)",
     )
     add("--methods", action="append", default=[], help="comma-separated, such as cascade,iou_net")
     add("--list-methods", action="store_true", help="describe the methods and exit")
@@ -28,44 +30,65 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "overrides",
         nargs="*",
         metavar="key=value",
-        help="config settings, such as train.max_iter=500",
+        help="config settings, such as data.path=DIR; for a YACS file also KEY VALUE",
     )
+    add_import_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     if args.list_methods:
+        from ..methods.registry import describe
+
+        import_all(args.imports)
         print(describe())
         return 0
-    if not args.config_file:
-        raise UserError("--config-file is needed, such as configs/small/faster_rcnn_R_18_FPN.py")
-    from ..engine.launch import launch
+    from ..engine.hardware import choose_device
+    from ..engine.launch import is_alone, launch
 
+    if is_alone(args.num_gpus, args.num_machines):
+        return _run_in_each_process(args)
     return launch(
         partial(guarded, partial(_run_in_each_process, args)),
         per_machine=args.num_gpus,
         machines=args.num_machines,
         machine_rank=args.machine_rank,
         url=args.dist_url,
+        on_gpu=choose_device(_config(args).train.device).type == "cuda",
     )
 
 
-def _run_in_each_process(args: argparse.Namespace) -> None:
+def _config(args: argparse.Namespace) -> Any:
     from ..config import load_config
+    from ..config.saving import is_saved_config
     from ..engine.run_folder import RunFolder
-    from ..engine.runs import run_evaluation, run_training
+    from ..nodes import as_literal
 
-    overrides = args.overrides
-    beside = RunFolder(Path(args.config_file).parent)
-    if args.eval_only and Path(args.config_file) == beside.config and beside.has_weights():
-        # A run's config names the weights that it started from, not those that it made.
-        overrides = [f"train.init_checkpoint={beside.final}", *overrides]
-    cfg = load_config(args.config_file, ",".join(args.methods), overrides)
+    import_all(args.imports)
+    cfg = load_config(args.config_file, ",".join(args.methods), args.overrides)
     if not args.eval_only:
-        run_training(cfg, args.resume)
-        return
+        return cfg
+    path, beside = Path(args.config_file), RunFolder(Path(args.config_file).parent)
+    typed = any(x.startswith(("train.init_checkpoint=", "MODEL.WEIGHTS")) for x in args.overrides)
+    is_a_run = is_saved_config(path) or bool(beside.weight_files())
     if args.resume:
-        latest = RunFolder(cfg.train.output_dir).latest()
-        if latest is None:
+        if (latest := RunFolder(cfg.train.output_dir).latest()) is None:
             raise UserError(f"there is no checkpoint to evaluate in {cfg.train.output_dir}")
-        cfg.train.init_checkpoint = latest.source
-    run_evaluation(cfg)
+        cfg.train.init_checkpoint = as_literal(latest.source)
+    elif path == beside.config and is_a_run and not typed and not cfg.get("evaluated"):
+        # A training's config names the weights that it started from, not those that it made.
+        cfg.train.init_checkpoint = as_literal(str(beside.final))
+    return cfg
+
+
+def _run_in_each_process(args: argparse.Namespace) -> int:
+    from ..engine.training import run_training
+    from ..engine.validation import run_evaluation
+
+    cfg = _config(args)
+    if args.eval_only:
+        run_evaluation(cfg)
+    elif run_training(cfg, args.resume) and cfg.train.report and "backbone" in cfg.model:
+        from ..analysis.report import report_on_training
+
+        report_on_training(cfg)
+    return 0

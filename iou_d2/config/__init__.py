@@ -1,7 +1,10 @@
 """Loading, editing and saving configs."""
 
-from .loading import load_config, save_config
-from .methods import apply_methods
-from .nodes import build
+from ..nodes import build
+from .adding import add_methods
+from .loading import load_config
+from .saving import save_config, unpickle
 
-__all__ = ["apply_methods", "build", "load_config", "save_config"]
+apply_methods = add_methods  # its name in config files
+
+__all__ = ["add_methods", "apply_methods", "build", "load_config", "save_config", "unpickle"]

@@ -1,24 +1,29 @@
-"""From a file, methods and overrides to one config, and back to a file."""
+"""From a file, methods and overrides to one config."""
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import yaml
-from detectron2.config import LazyConfig
-from detectron2.utils.registry import _convert_target_to_string
+from detectron2.config import get_cfg
+from detectron2.data import DatasetCatalog, MetadataCatalog
 from omegaconf import DictConfig, OmegaConf
 
 from ..errors import UserError
-from ..files import write_text
-from ..model_zoo import get_config, get_config_file
-from .methods import apply_methods
-from .nodes import as_literal
-from .overrides import apply_overrides
-from .stock import adopt_config
-from .yacs import from_yacs
+from ..methods import apply_methods
+from ..model_zoo import get_config_file, run_config_file
+from ..nodes import as_literal
+from .overrides import apply_overrides, split_pairs
+from .saving import FORMAT_VERSION, read_yaml, restore_surroundings
+from .stock import adopt_config, unread_keys
+from .yacs import add_our_keys, from_yacs
 
-FORMAT_VERSION = 1
+# For each config file, the data sets that running it registered.
+_REGISTERED: dict[Path, set[str]] = {}
+_ANY_CONFIG = {
+    "MODEL.WEIGHTS": "train.init_checkpoint",
+    "OUTPUT_DIR": "train.output_dir",
+    "MODEL.DEVICE": "train.device",
+}
 
 
 def load_config(
@@ -27,80 +32,89 @@ def load_config(
     """Loads a config, applies `methods`, then `overrides`.
 
     `source` is a packaged name, a run's config.yaml, or a LazyConfig or YACS file of Detectron2.
-    Config files can run code, YAML ones too: load only those that you trust.
+    `overrides` are "key=value" and, for a YACS file, pairs of "KEY", "VALUE". Config files can run
+    code, YAML ones too: load only those that you trust.
     """
     path = Path(source) if Path(source).is_file() else Path(get_config_file(str(source)))
+    pairs, overrides = split_pairs(overrides)
+    # These are applied as ours too, so that they count as typed.
+    overrides = [
+        *(f"{_ANY_CONFIG[k]}={v}" for k, v in pairs.items() if k in _ANY_CONFIG),
+        *overrides,
+    ]
+    pairs = {key: value for key, value in pairs.items() if key not in _ANY_CONFIG}
     try:
-        cfg = _read(path)
-        adopt_config(cfg)
+        cfg = _read(path, pairs)
+        if unread := unread_keys(cfg):
+            key, hint = next(iter(unread.items()))
+            raise UserError(f"nothing reads the key {key}.{hint}")
     except Exception as error:  # a config is a program, so it can fail in any way
         cause = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
         raise UserError(f"{path}: {cause}") from error
-
-    was_frozen = cfg.model.get("freeze_detector", False)
-    apply_methods(cfg.model, methods)
-    if cfg.model.get("freeze_detector") and not was_frozen:
-        # The detector's own optimiser was tuned for another job.
-        recipes = get_config("common/optim.py")
-        cfg.update(optimizer=recipes.AdamW, lr_multiplier=recipes.cosine)
-        cfg.optimizer.lr = 7e-4
+    if cfg.pop("format_version", None) and any(
+        x.startswith(("data.path=", "data.train_json=")) for x in overrides
+    ):
+        cfg.data.update(white_levels=None, val_images=None)  # they were fitted to other data
+    apply_methods(cfg, methods)
     apply_overrides(cfg, overrides)
     return cfg
 
 
-def _read(path: Path) -> DictConfig:
-    if path.suffix.lower() not in (".yaml", ".yml"):
-        return LazyConfig.load(str(path))
-    document = yaml.compose(path.read_bytes())
-    if not isinstance(document, yaml.MappingNode):
-        raise UserError("it holds no settings")
-    if {"MODEL", "_BASE_"} & {key.value for key, _ in document.value}:
-        return from_yacs(path)
-    tree = yaml.load(path.read_bytes(), _Loader)
-    version = tree.pop("format_version", None)
-    if version is not None and version > FORMAT_VERSION:
+def _read(path: Path, pairs: dict[str, str]) -> DictConfig:
+    is_yaml = path.suffix.lower() in (".yaml", ".yml")
+    if is_yaml and _is_yacs(path):
+        return _read_yacs(path, pairs)
+    if pairs:
+        raise UserError(f"{next(iter(pairs))} is a YACS key, but this LazyConfig takes key=value")
+    cfg = (
+        OmegaConf.create(read_yaml(path), flags={"allow_objects": True}) if is_yaml else _run(path)
+    )
+    version = cfg.get("format_version")
+    if version and version > FORMAT_VERSION:
         raise UserError(f"its format version is {version}, which needs a newer iou_d2")
-    cfg = OmegaConf.create(tree, flags={"allow_objects": True})
-    if version is not None:
+    restore_surroundings(cfg)
+    adopt_config(cfg)
+    if version:
         cfg.train.output_dir = as_literal(str(path.parent))  # wherever the run is now
+        cfg.data.classes = None  # the checkpoint has them, and the data may have gained some
+    if version == 1:
+        cfg.data.white_levels = {"uint16": 65536}
+        for key in unread_keys(cfg):  # they were saved and ignored
+            parent, _, name = key.rpartition(".")
+            del OmegaConf.select(cfg, parent)[name]
     return cfg
 
 
-class _Loader(yaml.UnsafeLoader):
-    """Reads a bare `ShapeSpec` as either Detectron2 saved it: a named tuple or a dataclass."""
-
-    def shape(self, node: Any) -> dict[str, Any]:
-        if isinstance(node, yaml.MappingNode):
-            fields = self.construct_mapping(node)
-        else:
-            values = self.construct_sequence(node)
-            fields = dict(zip(("channels", "height", "width", "stride"), values, strict=True))
-        return {"_target_": "detectron2.layers.ShapeSpec", **fields}
+def _is_yacs(path: Path) -> bool:
+    document = yaml.compose(path.read_bytes())
+    if not isinstance(document, yaml.MappingNode):
+        raise UserError("it holds no settings")
+    return bool({"MODEL", "_BASE_"} & {key.value for key, _ in document.value})
 
 
-for _kind in ("object", "object/new"):
-    _tag = f"tag:yaml.org,2002:python/{_kind}:detectron2.layers.shape_spec.ShapeSpec"
-    _Loader.add_constructor(_tag, _Loader.shape)
+def _read_yacs(path: Path, pairs: dict[str, str]) -> DictConfig:
+    yacs = get_cfg()
+    ours = add_our_keys(yacs)
+    yacs.set_new_allowed(True)  # keys of projects, and of other Detectron2 versions
+    yacs.merge_from_file(str(path))
+    yacs.merge_from_list([x for pair in pairs.items() for x in pair])
+    cfg = from_yacs(yacs)
+    adopt_config(cfg)
+    # The file's own solver already has what `add_methods` did to it.
+    solver = {key: cfg.pop(key) for key in ("train", "optimizer", "lr_multiplier")}
+    apply_methods(cfg, ours.METHODS)
+    cfg.update(solver)
+    apply_overrides(cfg, ours.OVERRIDES)
+    return cfg
 
 
-def as_saved(cfg: DictConfig) -> dict[str, Any]:
-    """Built-in containers, with each call named by its shortest public path."""
-
-    def named(tree: Any, key: Any = None) -> Any:
-        if isinstance(tree, dict):
-            return {name: named(value, name) for name, value in tree.items()}
-        if isinstance(tree, list):
-            return [named(value) for value in tree]
-        return _convert_target_to_string(tree) if key == "_target_" and callable(tree) else tree
-
-    return named(OmegaConf.to_container(cfg))
-
-
-def save_config(cfg: DictConfig, path: Path) -> None:
-    tree = {"format_version": FORMAT_VERSION, **as_saved(cfg)}
-    write_text(path, yaml.dump(tree, default_flow_style=None, allow_unicode=True, width=100))
-
-
-def is_saved_config(path: Path) -> bool:
-    """Whether :func:`save_config` wrote this file."""
-    return path.is_file() and b"\nformat_version:" in b"\n" + path.read_bytes()
+def _run(path: Path) -> DictConfig:
+    """A file that registers data sets can be loaded again."""
+    for name in _REGISTERED.pop(path.resolve(), ()):
+        DatasetCatalog.pop(name, None)
+        MetadataCatalog.pop(name, None)
+    before = set(DatasetCatalog)
+    try:
+        return run_config_file(str(path))
+    finally:
+        _REGISTERED[path.resolve()] = set(DatasetCatalog) - before

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -11,13 +12,30 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ..errors import UserError, nearest
-from .nodes import as_literal, leaves, target_of
+from ..nodes import as_literal, leaves, target_of
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
-_PATHS = ("_json", "_root", "_dir", "_checkpoint")
+# Fitting to the data checks these.
+_ANY_TYPE = ("train.ema", "train.epochs", "train.image_size", "model.freeze_detector")
+_PATHS = ("data.path", "_json", "_root", "_dir", "_checkpoint")
+
+
+def split_pairs(words: Iterable[str]) -> tuple[dict[str, str], list[str]]:
+    """Detectron2's "KEY", "VALUE" pairs, and the other words. "KEY=VALUE" is such a pair too."""
+    pairs, others, remaining = {}, [], iter(words)
+    for word in remaining:
+        key, equals, value = word.partition("=")
+        if not re.fullmatch(r"[A-Z][A-Z0-9_.]+", key):
+            others.append(word)
+        elif equals or (value := next(remaining, None)) is not None:  # type: ignore[assignment]
+            pairs[key] = value
+        else:
+            raise UserError(f"{key} has no value")
+    return pairs, others
 
 
 def apply_overrides(cfg: DictConfig, overrides: Iterable[str]) -> None:
+    """Also lists their keys in `cfg.overridden`, so that fitting to the data leaves them alone."""
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
@@ -25,7 +43,9 @@ def apply_overrides(cfg: DictConfig, overrides: Iterable[str]) -> None:
                 f"{override!r} is not key=value. If it is part of a path with a space, put that "
                 "whole override in quotes for the shell."
             )
-        node, name = _locate(cfg, key.replace("[", ".").replace("]", ""))
+        dotted = key.replace("[", ".").replace("]", "")
+        node, name = _locate(cfg, dotted)
+        cfg.overridden = sorted({*cfg.get("overridden", ()), dotted})
         try:
             node[name] = _parse(key, text, _child(node, name))
             _child(node, name)  # follows a reference, if the value is one
@@ -64,9 +84,11 @@ def _names(node: Any) -> list[str]:
     if not isinstance(node, DictConfig):
         return []
     names, target = [str(key) for key in node], target_of(node)
-    calls = (
-        [vars(x).get("__init__") for x in target.__mro__] if isinstance(target, type) else [target]
-    )
+    calls = [
+        call
+        for x in (target, node.get("build"))  # `with_balance` passes the rest on to `build`
+        for call in ([vars(y).get("__init__") for y in x.__mro__] if isinstance(x, type) else [x])
+    ]
     for call in filter(inspect.isroutine, calls):
         parameters = inspect.signature(call).parameters.values()
         names += [x.name for x in parameters if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)]
@@ -85,8 +107,10 @@ def _parse(key: str, text: str, current: Any) -> Any:
     if isinstance(value, str) and value.startswith("${"):
         return value
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if key in _ANY_TYPE:
+        return value
     if isinstance(current, bool):
-        if key.startswith("train.amp.") and value == "auto":
+        if key.startswith("train.amp.") and value in ("auto", None):
             return value
         wanted, fits = "True or False", value in (True, False)
     elif isinstance(current, int | float):

@@ -1,17 +1,22 @@
-"""Boxes from elsewhere: a COCO results list or annotation file, kept as it is but for its boxes."""
+"""Boxes to be moved: results or labels, which are written back as they were but for the boxes."""
 
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..errors import UserError
 from ..files import read_json
-from .coco import Faults, category_name, check_size, id_key, image_path, is_crowd, parse_box
-from .dataset import Category
-from .images import find_images
+from .checks import Faults, category_name, check_size, id_key, is_crowd, namesakes, under
+from .conventions import Survey, numbers, parse_box
+from .dataset import Category, Dataset
+from .formats import find_labels, yolo
+from .formats.coco import CocoLabels
+from .formats.labels import ImageIndex, Labels, as_parts
+from .images import walk
+from .sources import merged
 
 logger = logging.getLogger(__name__)
 
@@ -19,107 +24,199 @@ logger = logging.getLogger(__name__)
 class Entry(NamedTuple):
     fields: dict  # part of the file's content, to be edited in place
     box: list[float]  # x, y, width, height
-    label: int | None  # None for a crowd region, or a class that the model lacks
+    name: str  # of its class
+    score: float | None
+    movable: bool  # crowd regions, polygons and rotated boxes are not
 
 
-@dataclass
+def open_labels(path: Path, image_root: Path | None = None, form: str = "") -> list[Labels]:
+    """As `data.path`, but the images may be elsewhere."""
+    if image_root is None:
+        return find_labels(path, form)
+    if not image_root.is_dir():
+        raise UserError(f"there is no folder {image_root}")
+    if path.suffix.lower() == ".json":
+        return [CocoLabels(path, under(image_root))]
+    if not path.is_dir() or image_root.resolve().is_relative_to(path.resolve()):
+        return find_labels(path, form)
+    files, index = walk(path), ImageIndex.of(image_root)
+    if not yolo.label_files(files, index):
+        raise UserError(f"{path} has no YOLO text for the images in {image_root}")
+    return yolo.find_yolo(path, files, index, next(iter(yolo.descriptions(files)), None))
+
+
 class BoxFile:
-    content: Any
-    by_image: dict[Path, list[Entry]]
+    """Every box of `parts`, checked, by image.
 
-
-def read_boxes(
-    path: Path,
-    image_root: Path,
-    classes: Sequence[Category],
-    index: Path | None,
-    known: Sequence[Path] = (),
-) -> BoxFile:
-    """Results name neither images nor classes, so those come from `index`, a COCO file.
-
-    Without one, category ids are those of `classes`. Images are found by each result's
-    `file_name`, or else by the `known` COCO files and by numbered file names, if these agree.
+    Results name neither images nor classes. Those come from `labels` or else from the results' own
+    `file_name` and `category_name`, or from the run's `classes` and `known` COCO files if these
+    leave no doubt.
     """
-    content = read_json(path)
-    is_results = isinstance(content, list)
-    entries = content if is_results or not isinstance(content, dict) else content.get("annotations")
-    if not isinstance(entries, list):
-        raise UserError(f"{path} is neither a list of COCO results nor a COCO annotation file")
-    faults = Faults(str(path))
-    header = content if not is_results else read_json(index) if index else None
-    labels: dict[str, int | None]
-    if header is None:
-        labels = {id_key(x["id"]): k for k, x in enumerate(classes)}
-        unnamed = [x for x in entries if isinstance(x, dict) and "file_name" not in x]
-        images = _infer_images(path, {str(x.get("image_id")) for x in unnamed}, image_root, known)
-    else:
-        if not (isinstance(header, dict) and {"images", "categories"} <= header.keys()):
-            raise UserError(f"{index if is_results else path} needs `images` and `categories`")
-        labels, images = _listed_in(header, classes, faults)
-    found: dict[Path, list[Entry]] = defaultdict(list)
 
-    def add(fields: dict) -> None:
-        box, category = parse_box(fields["bbox"]), id_key(fields["category_id"])
-        image = (
-            fields
-            if header is None and "file_name" in fields
-            else images.get(id_key(fields["image_id"]))
-        )
-        if image is None:
-            raise UserError(f"image_id {fields['image_id']!r} is not among the images")
-        if category not in labels:
-            whose = (
-                "the model's: name its classes with --annotations" if header is None else "known"
+    def __init__(
+        self,
+        parts: list[Labels],
+        labels: Sequence[Labels] = (),
+        classes: Sequence[Category] | None = None,
+        known: Sequence[Path] = (),
+    ) -> None:
+        self.parts, index = parts, next(iter(labels), None)
+        if len(labels) > 1 and isinstance(parts[0].content, list):
+            raise UserError(
+                "the ids of results can refer to only one file: give that with --annotations"
             )
-            raise UserError(f"category_id {fields['category_id']!r} is not {whose}")
-        file = image_path(image_root, image["file_name"])
-        if file not in found:
-            check_size(file, {} if image is fields else image)
-        found[file].append(Entry(fields, box, None if is_crowd(fields) else labels[category]))
+        self.by_image: dict[Path, list[Entry]] = defaultdict(list)
+        self.sizes: dict[Path, tuple[int, int]] = {}
+        for part in parts:
+            if isinstance(part, yolo.YoloLabels) and not part.names and classes is not None:
+                part.names = _numbered_names(part, index)
+            header, entries = part.content, part.content
+            if isinstance(entries, list):
+                header = index.content if index else _own_header(part, classes, known)
+            elif isinstance(entries, dict):
+                entries = entries.get("annotations")
+            if not isinstance(entries, list):
+                raise UserError(
+                    f"{part.source} is neither a list of COCO results nor a COCO annotation file"
+                )
+            self._add(part, index if index and entries is part.content else part, header, entries)
 
-    list(faults.each("results" if is_results else "annotations", entries, add))
-    faults.report()
-    return BoxFile(content, found)
-
-
-def _listed_in(
-    header: dict, classes: Sequence[Category], faults: Faults
-) -> tuple[dict[str, int | None], dict[str, dict]]:
-    """By id: the model's class for each category, if it has one, and each image's record."""
-    by_name = {x["name"]: k for k, x in enumerate(classes)}
-    names = faults.each(
-        "categories", header["categories"], lambda x: (id_key(x["id"]), category_name(x))
-    )
-    labels = {key: by_name.get(name) for key, name in names}
-    return labels, dict(faults.each("images", header["images"], lambda x: (id_key(x["id"]), x)))
-
-
-def _infer_images(
-    path: Path, ids: set[str], image_root: Path, known: Sequence[Path]
-) -> dict[str, dict]:
-    if not ids:
-        return {}
-    numbered = [x.relative_to(image_root) for x in find_images([image_root]) if x.stem.isdecimal()]
-    sources = {
-        "their numbered names": [{"id": int(x.stem), "file_name": x.as_posix()} for x in numbered]
-    }
-    sources |= {str(file): read_json(file)["images"] for file in known if file.is_file()}
-    fitting = {}
-    for source, listed in sources.items():
-        images = {key: x for x in listed if (key := id_key(x["id"])) in ids}
-        if images.keys() == ids and all(
-            image_path(image_root, x["file_name"]).is_file() for x in images.values()
+    def _add(self, part: Labels, owner: Labels, header: dict, entries: list) -> None:
+        if not (
+            isinstance(header, dict)
+            and all(isinstance(header.get(x), list) for x in ("images", "categories"))
         ):
-            fitting[source] = images
-    readings = {
-        frozenset((key, x["file_name"]) for key, x in images.items()) for images in fitting.values()
-    }
-    if len(readings) != 1:
-        cause = "several sources fit them" if readings else "no source fits them"
+            raise UserError(f"{owner.source} needs `images` and `categories`")
+        faults, survey, used = Faults(part.source), Survey(), {}
+        names = _by_id(faults, "categories", header["categories"])
+        images = _by_id(faults, "images", header["images"])
+
+        def add(fields: dict) -> None:
+            box = parse_box(fields)
+            image, category = (
+                _looked_up(fields, *x) for x in (("image_id", images), ("category_id", names))
+            )
+            name = category_name(category)
+            _check_agreement(fields, image["file_name"], name)
+            used[id_key(category["id"])] = {"id": category["id"], "name": name}
+            file = owner.locate(image["file_name"])
+            if file not in self.sizes:
+                self.sizes[file] = check_size(file, image)[:2]
+            survey.add(box, fields, self.sizes[file], faults.where)
+            score = None if fields.get("score") is None else numbers([fields["score"]], "score")[0]
+            movable = part.can_move(fields) and not is_crowd(fields)
+            self.by_image[file].append(Entry(fields, box, name, score, movable))
+
+        list(faults.each("results" if entries is part.content else "annotations", entries, add))
+        faults.found += survey.faults() + namesakes(list(used.values()))
+        faults.report()
+
+    def entries(self) -> list[Entry]:
+        return [x for entries in self.by_image.values() for x in entries]
+
+    def remove(self, unwanted: list[Entry]) -> None:
+        gone = {id(x.fields) for x in unwanted}
+        for part in self.parts:
+            rows = part.content if isinstance(part.content, list) else part.content["annotations"]
+            rows[:] = [x for x in rows if id(x) not in gone]
+
+    def files(self) -> dict[Path, bytes]:
+        return {name: content for part in self.parts for name, content in part.files().items()}
+
+
+def truth_for(boxes: BoxFile, labels: Sequence[Labels]) -> Dataset | None:
+    """Those splits of `labels` that have objects, and images that `boxes` are on."""
+    images = {x.resolve() for x in boxes.by_image}
+    checked = [x.checked() for x in labels if x.content.get("annotations")]
+    shared = [
+        x for x in checked if any(Path(y["file_name"]).resolve() in images for y in x.records)
+    ]
+    return merged(shared or checked) if any(x.objects() for x in checked) else None
+
+
+def _by_id(faults: Faults, section: str, entries: list) -> dict[str, dict]:
+    found: dict[str, dict] = {}
+
+    def add(entry: dict) -> None:
+        if found.setdefault(id_key(entry["id"]), entry) is not entry:
+            raise UserError("the id is repeated")
+
+    list(faults.each(section, entries, add))
+    return found
+
+
+def _looked_up(fields: dict, key: str, table: dict[str, dict]) -> dict:
+    value = fields.get(key, fields.get("file_name")) if key == "image_id" else fields[key]
+    if (found := table.get(id_key(value))) is None:
         raise UserError(
-            f"{path} has only image ids, and {cause}. "
-            "Give the COCO file that lists its images with --annotations."
+            f"{key} {value!r} is unknown: give the file that lists it with --annotations"
         )
-    source, images = fitting.popitem()
-    logger.info(f"Found the images of {path} by {source}")
-    return images
+    return found
+
+
+def _check_agreement(fields: dict, file_name: str, class_name: str) -> None:
+    own, listed = as_parts(fields.get("file_name") or file_name), as_parts(file_name)
+    if own[-len(listed) :] != listed[-len(own) :]:
+        raise UserError(f"it is of {fields['file_name']}, but its image_id is that of {file_name}")
+    if (fields.get("category_name") or class_name) != class_name:
+        raise UserError(
+            f"it is a {fields['category_name']}, but its category_id is that of {class_name}"
+        )
+
+
+def _numbered_names(part: Labels, index: Labels | None) -> dict[int, str]:
+    if not (isinstance(index, yolo.YoloLabels) and index.names):
+        raise UserError(
+            f"{part.source} does not name its classes. Add a classes.txt, or give its data.yaml "
+            "with --annotations."
+        )
+    return index.names
+
+
+def _own_header(part: Labels, classes: Sequence[Category] | None, known: Sequence[Path]) -> dict:
+    results = [x for x in part.content if isinstance(x, dict)]
+    sources = {}
+    for file in known:
+        with suppress(UserError):
+            sources[file] = read_json(file)
+    ask = "Give the COCO file that its ids refer to with --annotations."
+
+    named = {str(x.get("image_id", x["file_name"])): x for x in results if x.get("file_name")}
+    images = [
+        {"id": x.get("image_id", x["file_name"]), "file_name": x["file_name"]}
+        for x in named.values()
+    ]
+    if unnamed := {id_key(x.get("image_id", "")) for x in results if not x.get("file_name")}:
+        fitting = {}
+        for file, content in sources.items():
+            listed = [x for x in content["images"] if id_key(x["id"]) in unnamed]
+            if len(listed) == len(unnamed) and all(
+                part.locate(x["file_name"]).is_file() for x in listed
+            ):
+                fitting[frozenset((id_key(x["id"]), x["file_name"]) for x in listed)] = file, listed
+        if len(fitting) != 1:
+            cause = (
+                "several of the run's files fit them"
+                if fitting
+                else "none of the run's files fits them"
+            )
+            raise UserError(f"{part.source} has only image ids, and {cause}. {ask}")
+        file, listed = fitting.popitem()[1]
+        logger.info(f"Found the images of {part.source} in {file}")
+        images += [x for x in listed if id_key(x["id"]) not in named]
+
+    if all(x.get("category_name") for x in results):
+        own = {str(x.get("category_id")): x for x in results}.values()
+        return {
+            "images": images,
+            "categories": [{"id": x.get("category_id"), "name": x["category_name"]} for x in own],
+        }
+    meanings = defaultdict(set)
+    for category in [*(classes or ()), *(x for y in sources.values() for x in y["categories"])]:
+        meanings[id_key(category["id"])].add(category_name(category))
+    if not classes or any(len(meanings[id_key(x.get("category_id", ""))]) > 1 for x in results):
+        raise UserError(
+            f"{part.source} has only category ids, and the run leaves their meaning open. {ask}"
+        )
+    logger.info(f"Taking the category ids of {part.source} to be those of the training data")
+    return {"images": images, "categories": list(classes)}

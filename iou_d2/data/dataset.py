@@ -1,22 +1,53 @@
 """A checked data set, and how its classes line up with a model's."""
 
+import hashlib
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ..errors import UserError, listing
+from ..outputs import digest
 
-# {"id": ..., "name": ...}, and "keypoints" if it has any.
+# {"id": ..., "name": ...}, "keypoints" if it has any, and "unused" on the namesake of
+# a category that has objects, as Roboflow's exports often begin with.
 Category = dict[str, Any]
 
 
-@dataclass
 class Dataset:
     """Records in Detectron2's format, whose `category_id` is a position in `categories`."""
 
-    source: str
-    records: list[dict]
-    categories: list[Category]
+    def __init__(self, source: str, records: list[dict], categories: list[Category]) -> None:
+        self.source, self.records, self.categories = source, records, categories
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, index: int) -> dict:
+        return self.records[index]
+
+    def with_records(self, records: list[dict]) -> "Dataset":
+        return Dataset(self.source, records, self.categories)
+
+    def objects(self) -> list[dict]:
+        """The annotations, without crowd regions."""
+        return [x for record in self.records for x in record["annotations"] if not x["iscrowd"]]
+
+    def class_counts(self) -> Counter[int]:
+        return Counter(x["category_id"] for record in self.records for x in record["annotations"])
+
+    def detection_limit(self) -> int:
+        """COCO's 100 an image or, for denser data, twice the most objects that an image has."""
+        most = max((len(record["annotations"]) for record in self.records), default=0)
+        return 100 if most <= 100 else 2 * most
+
+    def fingerprint(self, with_pixels: bool) -> str:
+        """Changes when the labels do, and `with_pixels` when an image file does."""
+        hashed = hashlib.sha256(repr(class_names(self.categories)).encode())
+        for record in self.records:
+            image = digest(Path(record["file_name"])) if with_pixels else record["name"]
+            hashed.update(repr((image, record["annotations"])).encode())
+        return hashed.hexdigest()
 
     def with_classes(self, classes: Sequence[Category]) -> "Dataset":
         """The same data, numbered as `classes` is. Classes are matched by name.
@@ -24,16 +55,12 @@ class Dataset:
         The categories keep this data's own ids. One that it lacks keeps its id from `classes`,
         or has None if that id means something else here.
         """
-        by_both = {(x["name"], x["id"]): k for k, x in enumerate(classes)}
-        by_name = {x["name"]: k for k, x in enumerate(classes)}
-        positions = [
-            by_both.get((x["name"], x["id"]), by_name.get(x["name"])) for x in self.categories
-        ]
-        used = {x["category_id"] for record in self.records for x in record["annotations"]}
+        positions = positions_among(classes, self.categories)
+        used = self.class_counts()
         if unknown := [self.categories[k]["name"] for k in sorted(used) if positions[k] is None]:
             raise UserError(
                 f"{self.source} has objects of classes that the model lacks:{listing(unknown)}\n"
-                f"The model's classes are:{listing(by_name)}"
+                f"The model's classes are:{listing(class_names(classes))}"
             )
         own_ids = {x["id"] for x in self.categories}
         categories = [x | {"id": None} if x["id"] in own_ids else x for x in classes]
@@ -70,3 +97,12 @@ class Dataset:
 
 def class_names(categories: Sequence[Category]) -> list[str]:
     return [category["name"] for category in categories]
+
+
+def positions_among(classes: Sequence[Category], wanted: Sequence[Category]) -> list[int | None]:
+    """Where each of `wanted` is, by name. Of namesakes, the one that had objects is meant."""
+    by_name = {x["name"]: k for k, x in enumerate(classes)}
+    usable = {k: x for k, x in enumerate(classes) if not x.get("unused")}
+    by_name |= {x["name"]: k for k, x in usable.items()}
+    by_both = {(x["name"], x["id"]): k for k, x in usable.items()}
+    return [by_both.get((x["name"], x["id"]), by_name.get(x["name"])) for x in wanted]

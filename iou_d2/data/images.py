@@ -1,62 +1,165 @@
-"""Image files, read the same way for training, evaluation and prediction."""
+"""Image files, read the same way for checking, training, evaluation and prediction."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from ..errors import UserError
-from ..files import replacing
+from ..outputs import recorded
 
-SUFFIXES = {".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+SUFFIXES = {
+    *(".avif", ".bmp", ".dib", ".gif", ".heic", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".mpo"),
+    *(".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"),
+}
+# By NumPy dtype, the value that stands for white in images of more than 8 bits.
+WhiteLevels = Mapping[str, float]
 
-# Unreadable files are reported by name here, so OpenCV's own warnings would only repeat that.
-cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
+_ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 
 
-def read_image(path: str | Path) -> np.ndarray:
-    """[H, W, 3] uint8 BGR, turned upright by its EXIF tag, from any depth and channel count."""
+class Header(NamedTuple):
+    height: int
+    width: int
+    deep: bool  # more than 8 bits
+
+
+@contextmanager
+def _opened(path: str | Path) -> Iterator[Image.Image | None]:
+    """None where Pillow cannot tell. OpenCV then has the last word."""
     try:
+        image = Image.open(path)
+    except (OSError, ValueError, Image.DecompressionBombError, Image.DecompressionBombWarning):
+        yield None
+    else:
+        with image:
+            yield image
+
+
+def _is_deep_colour(image: Image.Image) -> bool:
+    """Pillow would keep only the high byte of these."""
+    codec, *_, settings = image.tile[0] if image.tile else ("", None)  # type: ignore[misc]
+    return (
+        image.mode not in ("I", "F")
+        and ";" not in image.mode
+        and (";16" in str(settings) or str(codec).startswith("ppm"))
+    )
+
+
+def read_pixels(path: str | Path) -> np.ndarray:
+    """[H, W] or [H, W, 3] BGR at the file's own depth, turned upright by its EXIF tag."""
+    try:
+        with _opened(path) as image:
+            # OpenCV is the faster on JPEG and PNG. Elsewhere it lacks formats, and mixes alpha in.
+            if image and image.format not in ("JPEG", "MPO", "PNG") and not _is_deep_colour(image):
+                upright = ImageOps.exif_transpose(image)
+                if upright.mode[0] in "IF":
+                    return np.asarray(upright)
+                return cv2.cvtColor(np.asarray(upright.convert("RGB")), cv2.COLOR_RGB2BGR)
         content = np.fromfile(path, np.uint8)
-        image = cv2.imdecode(content, cv2.IMREAD_COLOR) if content.size else None
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from error
-    except cv2.error as error:
-        raise UserError(f"cannot read {path}: {error.err}") from error
-    if image is None:
+        flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
+        pixels = cv2.imdecode(content, flags) if content.size else None
+    except (OSError, ValueError, SyntaxError, cv2.error) as error:
+        cause = getattr(error, "strerror", None) or getattr(error, "err", error)
+        raise UserError(f"cannot read {path}: {cause}") from error
+    if pixels is None:
         raise UserError(f"cannot read {path}: not an image, or a damaged one")
-    return image
+    return pixels
 
 
-def image_size(path: str | Path) -> tuple[int, int]:
-    """The (height, width) of :func:`read_image`, from the header alone where that settles it."""
-    try:
-        with Image.open(path) as image:
-            # PNG's own `getexif` would decode the pixels.
-            if Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1) == 1:
-                return image.height, image.width
-    except (OSError, ValueError, Image.DecompressionBombError):
-        pass  # the decoder has the last word, and names the cause
-    height, width = read_image(path).shape[:2]
-    return height, width
+def read_image(path: str | Path, white_levels: WhiteLevels | None = None) -> np.ndarray:
+    """[H, W, 3] uint8 BGR."""
+    return to_bgr(read_pixels(path), white_levels, str(path))
 
 
-def write_image(path: Path, image: np.ndarray) -> None:
-    with replacing(path) as file:
-        file.write(cv2.imencode(path.suffix, image)[1].tobytes())
+def white_level(pixels: np.ndarray, name: str) -> float:
+    """The least of the usual full scales that holds these values."""
+    low, high = float(pixels.min()), float(pixels.max())
+    if not 0 <= low <= high < np.inf:
+        raise UserError(f"{name} has values from {low:g} to {high:g}, but they must be 0 or more")
+    if pixels.dtype.kind == "f" and high <= 1:
+        return 1.0
+    return float(next((4**k for k in range(4, 32) if high < 4**k), high + 1))
 
 
-def find_images(sources: Iterable[Path]) -> list[Path]:
-    """The given files, and the images in the given folders and below them, each once."""
+def to_bgr(pixels: np.ndarray, white_levels: WhiteLevels | None, name: str) -> np.ndarray:
+    """[H, W, 3] uint8 from any depth, and from one to four channels of which alpha is dropped.
+
+    A deep image is scaled by the level for its dtype, or by its own if that is higher or missing.
+    """
+    if pixels.ndim == 3:
+        pixels = pixels[:, :, :3] if pixels.shape[2] > 2 else pixels[:, :, 0]
+    if pixels.dtype != np.uint8:
+        level = max(white_level(pixels, name), (white_levels or {}).get(pixels.dtype.name, 0))
+        scaled = pixels.astype(np.float32)
+        pixels = (scaled * 255 + 0.5 if level == 1 else scaled * (256 / level)).astype(np.uint8)
+    if pixels.ndim == 2:
+        return cv2.cvtColor(pixels, cv2.COLOR_GRAY2BGR)
+    return np.ascontiguousarray(pixels)
+
+
+def read_header(path: str | Path) -> Header:
+    """Raises if the file cannot be read. A whole, upright JPEG or PNG file is not decoded."""
+    with _opened(path) as image, suppress(OSError, ValueError, SyntaxError):
+        # PNG's own `getexif` would decode the pixels.
+        if image and image.format in _ENDINGS:
+            upright = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1) == 1
+            deep = image.mode[0] == "I" or _is_deep_colour(image)
+            with Path(path).open("rb") as file:
+                file.seek(-len(ending := _ENDINGS[image.format]), os.SEEK_END)
+                if upright and file.read() == ending:
+                    return Header(image.height, image.width, deep)
+    pixels = read_pixels(path)
+    return Header(pixels.shape[0], pixels.shape[1], pixels.dtype != np.uint8)
+
+
+def decoded_bytes(path: str | Path) -> int:
+    """Roughly what reading the file takes. A file that gives no size counts as huge."""
+    with _opened(path) as image:
+        return 3 * image.height * image.width if image else 2**31
+
+
+def encode_image(image: np.ndarray, suffix: str = ".jpg") -> bytes:
+    return cv2.imencode(suffix, image)[1].tobytes()
+
+
+def walk(folder: Path) -> list[Path]:
+    """The files in and below a folder, through links, but not hidden ones or our own outputs."""
     found: list[Path] = []
-    for source in sources:
-        if not source.is_dir():
-            found.append(source)
+    seen, ours = set(), set()
+    for parent, folders, names in os.walk(folder, followlinks=True, onerror=_refuse):
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
             continue
-        for path in sorted(source.rglob("*")):
-            hidden = any(part.startswith(".") for part in path.relative_to(source).parts)
-            if path.suffix.lower() in SUFFIXES and not hidden and not path.is_dir():
-                found.append(path)
-    return list(dict.fromkeys(found))
+        seen.add(real)
+        folders[:] = sorted(x for x in folders if not x.startswith(".") and x != "__MACOSX")
+        here = Path(parent)
+        # A folder of our outputs that is asked for itself is read, except for its drawings.
+        rows = recorded(here)
+        ours |= {here / x for _, x, _ in rows if here != folder or Path(x).suffix in SUFFIXES}
+        found += [here / x for x in sorted(names) if not x.startswith(".")]
+    return [x for x in found if x not in ours]
+
+
+def _refuse(error: OSError) -> None:
+    raise UserError(f"cannot read {error.filename}: {error.strerror}")
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
+
+
+def holds_an_image(path: Path) -> bool:
+    """By its content, whatever it is called."""
+    with _opened(path) as image:
+        return image is not None
+
+
+def find_files(sources: Iterable[Path]) -> list[Path]:
+    """The given files, and those in the given folders and below them, each once."""
+    return list(dict.fromkeys(x for y in sources for x in (walk(y) if y.is_dir() else [y])))

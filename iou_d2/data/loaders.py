@@ -1,10 +1,13 @@
 """Batches. Training ones follow from the seed and the step alone, so a resumed run repeats them."""
 
+import logging
 import random
 import signal
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 from itertools import count, islice
 from typing import Any
 
@@ -15,6 +18,11 @@ from torch.utils.data import DataLoader
 
 from ..errors import UserError
 
+logger = logging.getLogger(__name__)
+
+# Images are read ahead up to this many bytes, counting the one in use.
+_AHEAD_BYTES, _AHEAD_ITEMS = 2**27, 8
+
 
 def derive_seed(*parts: int) -> int:
     return int(np.random.SeedSequence(parts).generate_state(1)[0])
@@ -23,18 +31,23 @@ def derive_seed(*parts: int) -> int:
 class _SeededMapping:
     """Maps (index, seed) to a model's input, whichever process does the work."""
 
-    def __init__(self, records: list[dict], mapper: Callable[[dict], dict]) -> None:
-        self.records = DatasetFromList(records, copy=False)
+    def __init__(self, records: Any, mapper: Callable[[dict], dict]) -> None:
+        self.records = records
         self.mapper = mapper
 
     def __getitem__(self, key: tuple[int, int]) -> dict | UserError:
         index, seed = key
         np.random.seed(seed)
         random.seed(seed)
-        try:
-            return self.mapper(self.records[index])
-        except UserError as error:
-            return error  # raised in a worker, it would come back wrapped in a traceback
+        return attempt(self.mapper, self.records[index])
+
+
+def attempt(function: Callable[[Any], Any], item: Any) -> Any:
+    """Returns a `UserError` rather than raising it, so that one image costs only itself."""
+    try:
+        return function(item)
+    except UserError as error:
+        return error
 
 
 def _shuffled_forever(size: int, seed: int) -> Iterator[int]:
@@ -54,61 +67,107 @@ def _leave_interrupts_to_the_trainer(_: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
-def training_batches(
-    records: list[dict],
-    mapper: Callable[[dict], dict],
-    *,
-    total_batch_size: int,
-    seed: int,
-    start_iter: int = 0,
-    sampler: Iterable[int] | None = None,
-    aspect_ratio_grouping: bool = True,
-    num_workers: int = 0,
-) -> Iterator[list[dict]]:
-    """This process's batches from step `start_iter` on.
+@dataclass(kw_only=True)
+class TrainLoader:
+    """This process's endless batches. It takes `build_detection_train_loader`'s arguments.
 
     Args:
         sampler: an endless stream of this process's indices, as Detectron2's samplers give.
+        start_iter: the step of the first batch.
+
+    Attributes:
+        failures: why images were left out.
     """
-    rank, processes = comm.get_rank(), comm.get_world_size()
-    if total_batch_size < 1 or total_batch_size % processes:
-        raise UserError(
-            f"dataloader.train.total_batch_size must be a positive multiple of {processes}"
+
+    dataset: Sequence[dict]
+    mapper: Callable[[dict], dict]
+    total_batch_size: int
+    seed: int = 0
+    sampler: Iterable[int] | None = None
+    aspect_ratio_grouping: bool = True
+    num_workers: int = 0
+    start_iter: int = 0
+
+    def __post_init__(self) -> None:
+        self.failures: set[str] = set()
+        if self.total_batch_size < 1 or self.total_batch_size % comm.get_world_size():
+            raise UserError(
+                f"total_batch_size must be a positive multiple of {comm.get_world_size()}"
+            )
+        if self.num_workers < 0:
+            raise UserError(f"num_workers must be at least 0, not {self.num_workers}")
+
+    def __iter__(self) -> Iterator[list[dict]]:
+        rank, processes, seed = comm.get_rank(), comm.get_world_size(), max(self.seed, 0)
+        records = [self.dataset[k] for k in range(len(self.dataset))]
+        indices = self.sampler
+        if indices is None:
+            indices = islice(_shuffled_forever(len(records), seed), rank, None, processes)
+        wide = [self.aspect_ratio_grouping and x["width"] > x["height"] for x in records]
+        batches = enumerate(_grouped(indices, wide, self.total_batch_size // processes))
+        keys = (
+            [(index, derive_seed(seed, step, rank, slot)) for slot, index in enumerate(batch)]
+            for step, batch in islice(batches, self.start_iter, None)
         )
-    if sampler is None:
-        sampler = islice(_shuffled_forever(len(records), seed), rank, None, processes)
-    wide = [aspect_ratio_grouping and x["width"] > x["height"] for x in records]
-    steps = islice(
-        enumerate(_grouped(sampler, wide, total_batch_size // processes)), start_iter, None
-    )
-    keys = (
-        [(index, derive_seed(seed, step, rank, slot)) for slot, index in enumerate(batch)]
-        for step, batch in steps
-    )
-    loader: Iterable[list] = DataLoader(
-        _SeededMapping(records, mapper),  # type: ignore[arg-type]
-        batch_sampler=keys,
-        num_workers=num_workers,
-        collate_fn=list,
-        worker_init_fn=_leave_interrupts_to_the_trainer,
-    )
-    return map(_raising_errors, loader)
+        loader: Iterable[list] = DataLoader(
+            _SeededMapping(DatasetFromList(records, copy=False), self.mapper),  # type: ignore[arg-type]
+            batch_sampler=keys,
+            num_workers=self.num_workers,
+            collate_fn=list,
+            worker_init_fn=_leave_interrupts_to_the_trainer,
+        )
+        return filter(None, (list(_usable(x, self.failures, len(records))) for x in loader))
 
 
-def _raising_errors(batch: list) -> list[dict]:
-    for item in batch:
-        if isinstance(item, UserError):
-            raise item
-    return batch
+@dataclass(kw_only=True)
+class TestLoader:
+    """This process's share of the images, one at a time, read ahead on threads."""
+
+    dataset: Sequence[dict]
+    mapper: Callable[[dict], dict]
+
+    def __post_init__(self) -> None:
+        self.failures: set[str] = set()
+        share = range(comm.get_rank(), len(self.dataset), comm.get_world_size())
+        self.share = [self.dataset[k] for k in share]
+
+    def __len__(self) -> int:
+        return len(self.share)
+
+    def __iter__(self) -> Iterator[list[dict]]:
+        inputs = prefetched_records(partial(attempt, self.mapper), self.share)
+        return ([x] for x in _usable(inputs, self.failures, len(self.dataset)))
 
 
-def prefetched(function: Callable[[Any], Any], items: Iterable, ahead: int = 8) -> Iterator[Any]:
-    """`map(function, items)`, computed a few items ahead on threads. Decoding releases the GIL."""
+def _usable(inputs: Iterable, failures: set[str], total: int) -> Iterator[dict]:
+    """Names each image that fails, once. A mapper may also return None, as in Detectron2."""
+    for item in inputs:
+        if not isinstance(item, UserError):
+            yield from [] if item is None else [item]
+        elif str(item) not in failures:
+            failures.add(str(item))
+            # What half of the images have is a fault of the settings.
+            if len(failures) > total / 2:
+                raise item
+            logger.warning(f"Leaving out an image: {item}")
+
+
+def prefetched_records(function: Callable[[dict], Any], records: Iterable[dict]) -> Iterator[Any]:
+    return prefetched(function, records, lambda x: 3 * x.get("height", 0) * x.get("width", 0))
+
+
+def prefetched(
+    function: Callable[[Any], Any], items: Iterable, size_of: Callable[[Any], int]
+) -> Iterator[Any]:
+    """`map(function, items)`, computed a little ahead on threads. Decoding releases the GIL."""
     with ThreadPoolExecutor(2) as pool:
-        pending: deque[Future] = deque()
+        pending: deque[tuple[Future, int]] = deque()
         for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > ahead:
-                yield pending.popleft().result()
+            size = size_of(item)
+            while pending and (
+                len(pending) > _AHEAD_ITEMS or size + sum(x for _, x in pending) > _AHEAD_BYTES
+            ):
+                yield pending.popleft()[0].result()
+            pending.append((pool.submit(function, item), size))
         while pending:
-            yield pending.popleft().result()
+            yield pending.popleft()[0].result()

@@ -1,11 +1,12 @@
 """The device and the precision that a config's `train` section asks for."""
 
-import ctypes
-import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
-from detectron2.utils import comm
+from detectron2.evaluation import inference_context
 from omegaconf import DictConfig
+from torch import nn
 
 from ..errors import UserError
 
@@ -17,7 +18,9 @@ def choose_device(name: str) -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.device(name)
-    except RuntimeError as error:
+        if device.type != "cuda":
+            torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
         raise UserError(
             f"train.device must be auto, cpu, cuda or the like, not {name!r}"
         ) from error
@@ -25,7 +28,7 @@ def choose_device(name: str) -> torch.device:
         return device
     if not torch.cuda.is_available():
         raise UserError(f"train.device is {name}, but PyTorch sees no GPU. Set train.device=auto.")
-    return device if device.index is not None else torch.device("cuda", comm.get_local_rank())
+    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -38,13 +41,15 @@ def has_bfloat16(device: torch.device) -> bool:
 def mixed_dtype(amp: DictConfig, device: torch.device, *, training: bool) -> torch.dtype | None:
     """The dtype for autocast, or None for float32."""
     key = "enabled" if training else "inference"
-    if amp[key] not in (True, False, "auto") or amp.dtype not in (*_DTYPES, "auto"):
+    # None is auto, in a form that Detectron2's own script takes for off.
+    setting = "auto" if amp[key] is None else amp[key]
+    if setting not in (True, False, "auto") or amp.dtype not in (*_DTYPES, "auto"):
         raise UserError(
             f"train.amp.{key} must be True, False or auto, and train.amp.dtype bfloat16, float16 "
             "or auto"
         )
     on_gpu = device.type == "cuda"
-    if not amp[key] or (amp[key] == "auto" and not (on_gpu or has_bfloat16(device))):
+    if not setting or (setting == "auto" and not (on_gpu or has_bfloat16(device))):
         return None
     natural = torch.float16 if on_gpu and not has_bfloat16(device) else torch.bfloat16
     return _DTYPES.get(amp.dtype, natural)
@@ -54,10 +59,12 @@ def autocast(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled=dtype is not None)
 
 
-def keep_freed_memory() -> None:
-    """Stops glibc from unmapping each large tensor, only to fault it in again at the next layer."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_max, 0)
-        mallopt(trim_threshold, 2**31 - 1)
+@contextmanager
+def inferring(model: nn.Module, dtype: torch.dtype | None) -> Iterator[None]:
+    """Evaluation mode, no gradients, and this precision."""
+    with (
+        inference_context(model),
+        torch.no_grad(),
+        autocast(next(model.parameters()).device, dtype),
+    ):
+        yield

@@ -3,24 +3,29 @@
 import logging
 import math
 import time
-from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 from detectron2.engine import HookBase
 from detectron2.utils import comm
 from detectron2.utils.events import EventWriter, get_event_storage
-from omegaconf import DictConfig
 from torch import distributed
 
-from ..data.dataset import Category, Dataset
+from ..checkpoint.files import Weights, read_weights, write_weights
 from ..errors import UserError
-from .evaluation import evaluate
-from .run_folder import RunFolder, save_checkpoint
-from .weight_files import read_weights
+from .run_folder import RunFolder
+from .validation import Validation
 
 logger = logging.getLogger(__name__)
+
+# The first of these that an evaluation has decides which checkpoint is best.
+_MERITS = ("bbox/AP", "recovery/IoU_refined")
+
+
+class StoppedEarly(Exception):
+    """Leaves Detectron2's loop, once the run is complete."""
 
 
 class ProgressLine(EventWriter):
@@ -50,82 +55,117 @@ class ProgressLine(EventWriter):
 class Milestones(HookBase):
     """Saves and evaluates periodically and at the end, and saves when asked to stop.
 
+    Args:
+        label: what every checkpoint holds besides its tensors.
+        resumed: the checkpoint that the run continues from, without its tensors.
+        patience: the run ends, with its best weights, after so many evaluations without a gain.
+
     Attributes:
-        metrics: the latest evaluation.
+        metrics: the evaluation of the final weights, or else the latest.
     """
 
     def __init__(
         self,
-        cfg: DictConfig,
         folder: RunFolder,
-        classes: Sequence[Category],
-        val: Dataset | None,
-        resumed: dict[str, Any],
+        label: Weights,
+        validation: Validation | None,
+        resumed: Weights | None,
+        *,
+        eval_period: int,
+        period: int,
+        max_to_keep: int | None = None,
+        patience: int | None = None,
     ) -> None:
-        self.cfg, self.folder, self.classes, self.val = cfg, folder, classes, val
-        has_best = resumed and folder.best.exists()
-        self.best_ap = read_weights(str(folder.best)).ap if has_best else -math.inf
-        self.seconds: float = resumed.get("seconds", 0.0)
+        self.folder, self.label, self.validation = folder, label, validation
+        self.eval_period, self.period, self.patience = eval_period, period, patience
+        self.max_to_keep = max_to_keep
+        progress = resumed.training if resumed and resumed.training else {}
+        self.seconds: float = progress.get("seconds", 0.0)
+        self.stale: int = progress.get("stale_evaluations", 0)
         self.metrics: dict[str, float] = {}
+        # Only what this run wrote is ever deleted.
+        self.periodic = [folder.path / x for x in progress.get("periodic", ())]
+        self.best, self.best_is_comparable = -math.inf, not folder.best.exists()
+        if validation and folder.best.exists():
+            earlier = read_weights(str(folder.best))
+            self.best_is_comparable = earlier.scored_on in ("", validation.fingerprint)
+            self.best = earlier.ap if self.best_is_comparable else self.best
 
     def before_train(self) -> None:
         if self.trainer.iter == self.trainer.max_iter:  # it may have stopped while evaluating
-            self.evaluate()
+            self.evaluate(str(self.folder.final))
 
     def before_step(self) -> None:
         self.step_start = time.perf_counter()
 
     def after_step(self) -> None:
         self.seconds += time.perf_counter() - self.step_start
-        steps_done, train = self.trainer.iter + 1, self.cfg.train
-        if steps_done == train.max_iter:
-            # Saved first, so that a fault in the evaluation costs no training.
-            self._save(self.folder.final, steps_done)
-            self.evaluate()
+        steps_done = self.trainer.iter + 1
+        if steps_done == self.trainer.max_iter:
+            self._finish(steps_done)
             return
-        if train.eval_period and steps_done % train.eval_period == 0:
-            self.evaluate()
-        period = train.checkpointer.period
-        if self.trainer.stop_requested or (period and steps_done % period == 0):
-            self._save(self.folder.periodic(steps_done), steps_done)
-            self._prune()
+        if self.eval_period and steps_done % self.eval_period == 0:
+            self.evaluate(f"the weights after step {steps_done}")
+            if self.patience and comm.all_gather(self.stale)[0] >= self.patience:
+                logger.info(f"Stopping early, with the weights of {self.folder.best.name}")
+                self.trainer.average = None
+                self.trainer.model.load_state_dict(read_weights(str(self.folder.best)).tensors)
+                self._finish(steps_done)
+                raise StoppedEarly
+        if self.trainer.stop_requested or (self.period and steps_done % self.period == 0):
+            self.periodic.append(self.folder.periodic(steps_done))
+            outdated = self.periodic[: -self.max_to_keep] if self.max_to_keep else []
+            del self.periodic[: len(outdated)]
+            self._save(self.periodic[-1], steps_done)
+            for path in outdated if comm.is_main_process() else []:
+                path.unlink(missing_ok=True)
         if self.trainer.stop_requested:
             logger.info(f"Saved after step {steps_done}. Continue with --resume.")
             raise KeyboardInterrupt
 
-    def evaluate(self) -> None:
-        if self.val is None:
+    def _finish(self, steps_done: int) -> None:
+        # Saved first, so that a fault in the evaluation costs no training.
+        self._save(self.folder.final, steps_done)
+        self.evaluate(str(self.folder.final))
+
+    def _averaged(self) -> AbstractContextManager:
+        return self.trainer.average.applied() if self.trainer.average else nullcontext()
+
+    def evaluate(self, name: str) -> None:
+        if self.validation is None:
             return
         if comm.get_world_size() > 1:  # each process has batch norm statistics of its own
             for buffer in self.trainer.model.buffers():
                 distributed.broadcast(buffer, src=0)
-        self.metrics = evaluate(self.trainer.model, self.cfg, self.val, self.folder.results)
+        with self._averaged():
+            self.metrics = self.validation(name, self.folder)
+            merit = next((self.metrics[x] for x in _MERITS if x in self.metrics), None)
+            self.stale = 0 if merit is None or merit > self.best else self.stale + 1
+            if merit is not None and merit > self.best:
+                state, data = self.trainer.model.state_dict(), self.validation.fingerprint
+                best = replace(self.label, tensors=state, ap=merit, scored_on=data)
+                write_weights(self.folder.best, best, keep_earlier=not self.best_is_comparable)
+                self.best, self.best_is_comparable = merit, True
         if self.metrics:
             self.trainer.storage.put_scalars(
                 **self.metrics, train_seconds=self.seconds, smoothing_hint=False
             )
-            if self.metrics["bbox/AP"] > self.best_ap:
-                self.best_ap = self.metrics["bbox/AP"]
-                save_checkpoint(
-                    self.folder.best, self.trainer.model, self.cfg, self.classes, ap=self.best_ap
-                )
         comm.synchronize()
 
     def _save(self, path: Path, steps_done: int) -> None:
         for name, parameter in self.trainer.model.named_parameters():
             if not parameter.isfinite().all():
                 raise UserError(f"training diverged at step {steps_done}: {name} is not finite")
-        progress = {"steps_done": steps_done, "seconds": self.seconds}
-        save_checkpoint(
-            path,
-            self.trainer.model,
-            self.cfg,
-            self.classes,
-            training=self.trainer.state_dict() | progress,
-        )
-
-    def _prune(self) -> None:
-        keep = self.cfg.train.checkpointer.max_to_keep
-        if keep and comm.is_main_process():
-            for path in self.folder.periodic_checkpoints()[:-keep]:
-                path.unlink()
+        if not comm.is_main_process():
+            return
+        training = self.trainer.state_dict() | {
+            "steps_done": steps_done,
+            "seconds": self.seconds,
+            "stale_evaluations": self.stale,
+            "periodic": [x.name for x in self.periodic],
+        }
+        with self._averaged():
+            weights = replace(
+                self.label, tensors=self.trainer.model.state_dict(), training=training
+            )
+            write_weights(path, weights, keep_earlier=True)

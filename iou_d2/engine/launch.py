@@ -1,4 +1,4 @@
-"""Starts one process a GPU, or joins those that `torchrun` started. Without GPUs, uses gloo."""
+"""Starts one process a GPU, or joins those that `torchrun` started. On CPUs, uses gloo."""
 
 import os
 import signal
@@ -7,28 +7,47 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import torch
+from detectron2.engine.launch import DEFAULT_TIMEOUT
 from detectron2.utils import comm
 from torch import distributed
 
 from ..errors import UserError
 
 
+def is_alone(per_machine: int, machines: int) -> bool:
+    return per_machine == machines == 1 and not _under_torchrun()
+
+
+def _under_torchrun() -> bool:
+    return "WORLD_SIZE" in os.environ and "LOCAL_RANK" in os.environ
+
+
 def launch(
-    job: Callable[[], int], *, per_machine: int, machines: int, machine_rank: int, url: str
+    job: Callable[[], int],
+    *,
+    per_machine: int,
+    machines: int,
+    machine_rank: int,
+    url: str,
+    on_gpu: bool,
 ) -> int:
     """Runs `job`, which must be picklable, in every process. Returns an exit status."""
-    if "WORLD_SIZE" in os.environ and "LOCAL_RANK" in os.environ:
+    if _under_torchrun():
         per_machine = int(os.environ["LOCAL_WORLD_SIZE"])
         machines = int(os.environ["WORLD_SIZE"]) // per_machine
         machine_rank = int(os.environ["RANK"]) // per_machine
         return _join(
-            int(os.environ["LOCAL_RANK"]), job, per_machine, machines, machine_rank, "env://"
+            int(os.environ["LOCAL_RANK"]),
+            job,
+            per_machine,
+            machines,
+            machine_rank,
+            "env://",
+            on_gpu,
         )
     if per_machine < 1 or not 0 <= machine_rank < machines:
         raise UserError("--num-gpus must be at least 1, and --machine-rank below --num-machines")
-    if per_machine * machines == 1:
-        return job()
-    if 0 < torch.cuda.device_count() < per_machine:
+    if on_gpu and torch.cuda.device_count() < per_machine:
         raise UserError(f"--num-gpus is {per_machine}, but there are {torch.cuda.device_count()}")
     if url == "auto":
         if machines > 1:
@@ -36,7 +55,7 @@ def launch(
         with socket.create_server(("127.0.0.1", 0)) as probe:
             url = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
 
-    arguments = (job, per_machine, machines, machine_rank, url)
+    arguments = (job, per_machine, machines, machine_rank, url, on_gpu)
     workers = torch.multiprocessing.spawn(_spawned, arguments, nprocs=per_machine, join=False)
 
     def pass_on(number: int, _: object) -> None:
@@ -67,17 +86,23 @@ def _join(
     machines: int,
     machine_rank: int,
     url: str,
+    on_gpu: bool,
 ) -> int:
-    if torch.cuda.is_available():
+    if on_gpu:
         torch.cuda.set_device(local_rank)
     distributed.init_process_group(
-        "nccl" if torch.cuda.is_available() else "gloo",
+        "nccl" if on_gpu else "gloo",
         init_method=url,
+        timeout=DEFAULT_TIMEOUT,  # the others wait while the first scores
         world_size=per_machine * machines,
         rank=machine_rank * per_machine + local_rank,
     )
-    # Detectron2 0.6 has no function that sets this.
-    comm._LOCAL_PROCESS_GROUP, _ = distributed.new_subgroups(per_machine)
+    if hasattr(comm, "create_local_process_group"):
+        comm.create_local_process_group(per_machine)
+    else:  # Detectron2 0.6
+        comm._LOCAL_PROCESS_GROUP, _ = distributed.new_subgroups(
+            per_machine, timeout=DEFAULT_TIMEOUT
+        )
     try:
         return job()
     finally:

@@ -1,24 +1,21 @@
-"""The files of a run, and the rules that keep one run from damaging another."""
+"""The files of a run, and the rules that keep one job from damaging another's."""
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
 
-import torch
 from detectron2.utils import comm
-from omegaconf import DictConfig
-from torch import nn
 
-from ..config.loading import is_saved_config
-from ..data.dataset import Category
+from ..checkpoint.files import Weights, read_weights
+from ..config.saving import is_saved_config
 from ..errors import UserError
-from ..files import replacing, write_text
-from .weight_files import FORMAT_VERSION, Weights, read_weights
-from .weights import wiring
+from ..files import write_text
+from ..outputs import owning
+
+logger = logging.getLogger(__name__)
 
 
 class RunFolder:
@@ -37,16 +34,15 @@ class RunFolder:
         """Oldest first."""
         return sorted(self.path.glob("model_" + "[0-9]" * 7 + ".pth"))
 
-    def has_weights(self) -> bool:
-        return any(self.path.glob("model_*.pth")) or any(self.path.glob("model_*.pkl"))
+    def weight_files(self) -> list[Path]:
+        return sorted([*self.path.glob("model_*.pth"), *self.path.glob("model_*.pkl")])
 
-    def has_foreign_config(self) -> bool:
-        return self.config.exists() and not is_saved_config(self.config)
-
-    def holds_a_run(self) -> bool:
-        """Whether a training, ours or not, has written here. An evaluation alone is no run."""
-        signs = ("*.pth", "*.pkl", "events.out.tfevents*")
-        return self.has_foreign_config() or any(any(self.path.glob(x)) for x in signs)
+    def taken(self) -> list[Path]:
+        """What is here under the names that a training or an evaluation writes."""
+        return [
+            *self.weight_files(),
+            *(x for x in (self.results, self.metrics, self.config) if x.exists()),
+        ]
 
     def latest(self) -> Weights | None:
         """The checkpoint with the most training. Every one that has its name is whole."""
@@ -60,63 +56,65 @@ class RunFolder:
                 )
         return max(checkpoints, key=lambda x: (x.training or {})["steps_done"], default=None)
 
+    def resume_point(self, resume: bool) -> Weights | None:
+        """Raises unless a training may write here."""
+        if resume and (latest := self.latest()) and not self._has_foreign_config():
+            logger.info(f"Resuming from {latest.source}")
+            return latest
+        taken = self.taken()
+        # A training that died before its first checkpoint leaves nothing of worth.
+        if taken and not (self._is_training() and set(taken) <= {self.config, self.metrics}):
+            ours = self.weight_files() and not resume and not self._has_foreign_config()
+            raise UserError(
+                f"{self.path} already holds a run or results ({taken[0].name}). "
+                f"{'Continue it with --resume, or choose' if ours else 'Choose'} another train.output_dir."
+            )
+        if resume:
+            logger.warning(f"There is no checkpoint to resume in {self.path}: starting from step 1")
+        return None
+
+    def _is_training(self) -> bool:
+        return is_saved_config(self.config) and b"\nevaluated: true" not in self.config.read_bytes()
+
+    def _has_foreign_config(self) -> bool:
+        return self.config.exists() and not is_saved_config(self.config)
+
     def for_evaluation(self) -> "RunFolder":
-        """This folder or, if it holds a run, the first free one of eval_1, eval_2, ... in it."""
-        if not self.holds_a_run():
+        """This folder or, if it holds anything of a job, the first free eval_1, eval_2, ... in it."""
+        if not self.taken():
             return self
         return RunFolder(next(x for k in count(1) if not (x := self.path / f"eval_{k}").exists()))
 
     def rewind_metrics(self, steps_done: int) -> None:
         """Drops the lines of steps that will be run again, and any line cut short."""
-        kept = []
-        for line in self.metrics.read_text().splitlines() if self.metrics.exists() else []:
-            with suppress(ValueError):
-                if steps_done and json.loads(line)["iteration"] < steps_done:
-                    kept.append(line + "\n")
-        write_text(self.metrics, "".join(kept))
+        lines = (json.dumps(x) + "\n" for x in self.history() if x["iteration"] < steps_done)
+        write_text(self.metrics, "".join(lines))
+
+    def history(self) -> list[dict]:
+        rows = []
+        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
+            with suppress(ValueError, TypeError):
+                rows += [row] if "iteration" in (row := json.loads(line)) else []
+        return rows
 
     @contextmanager
-    def logging(self) -> Iterator[None]:
-        """Copies the main process's messages to log.txt."""
-        if not comm.is_main_process():
+    def owned(self) -> Iterator[None]:
+        """Keeps other jobs out, and copies the main process's messages to log.txt."""
+        with ExitStack() as stack:
+            if comm.is_main_process():
+                stack.enter_context(owning(self.path))
+                stack.callback(self._stop_logging)
             yield
-            return
-        self.path.mkdir(parents=True, exist_ok=True)
-        handler = logging.FileHandler(self.path / "log.txt", encoding="utf-8")
-        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-        logging.getLogger("iou_d2").addHandler(handler)
-        try:
-            yield
-        finally:
+
+    def start_logging(self) -> None:
+        """Once the folder is known to be ours to write in."""
+        if comm.is_main_process():
+            self._log = logging.FileHandler(self.path / "log.txt", encoding="utf-8")
+            self._log.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+            logging.getLogger("iou_d2").addHandler(self._log)
+
+    def _stop_logging(self) -> None:
+        if handler := vars(self).pop("_log", None):
             logging.getLogger("iou_d2").removeHandler(handler)
             with suppress(OSError):  # a full disk has its own message
                 handler.close()
-
-
-def save_checkpoint(
-    path: Path,
-    model: nn.Module,
-    cfg: DictConfig,
-    classes: Sequence[Category],
-    **extras: Any,
-) -> None:
-    """Holds only tensors and built-in types. Detectron2 reads `model` from it as it is.
-
-    `extras` are further fields of :class:`Weights`.
-    """
-    if not comm.is_main_process():
-        return
-    tensors = model.state_dict()
-    tensors.update({name: x.cpu().contiguous() for name, x in tensors.items()})
-    content = {
-        "format_version": FORMAT_VERSION,
-        "model": tensors,
-        "classes": list(classes),
-        "trained_with": wiring(cfg),
-        **extras,
-    }
-    with replacing(path) as file:
-        try:
-            torch.save(content, file)
-        except RuntimeError as error:  # PyTorch's archive writer hides the cause behind its own
-            raise error.__context__ or error from None

@@ -4,21 +4,22 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from detectron2.engine import TrainerBase, create_ddp_model
 from detectron2.utils import comm
-from omegaconf import DictConfig
+from torch import nn
 
-from ..config import build
-from ..config.nodes import plain
 from ..data.loaders import derive_seed
 from ..errors import UserError
-from ..modeling.detector import Detector
-from .hardware import autocast, mixed_dtype
+from .averaging import WeightAverage
+from .hardware import autocast
+
+# A total loss has exploded if it is above this, and a hundred times what it began as.
+_EXPLODED = 1e4
 
 
 class Trainer(TrainerBase):
@@ -28,50 +29,81 @@ class Trainer(TrainerBase):
         stop_requested: whether any process has had Ctrl-C or SIGTERM. A hook acts on it.
     """
 
-    def __init__(self, model: Detector, cfg: DictConfig, batches: Iterator[list[dict]]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        data_loader: Iterable[list[dict]],
+        optimizer: torch.optim.Optimizer,
+        *,
+        seed: int = 0,
+        dtype: torch.dtype | None = None,
+        clip_grad_norm: float | None = None,
+        average: WeightAverage | None = None,
+        ddp: dict[str, Any] | None = None,
+    ) -> None:
         super().__init__()
-        self.model = model.train()
-        self.batches = batches
-        self.seed: int = cfg.train.seed
-        self.clip_grad_norm: float | None = cfg.train.clip_grad_norm
-        self.optimizer = build(cfg, "optimizer", **{"params.model": model})
-        self.dtype = mixed_dtype(cfg.train.amp, model.device, training=True)
-        self.scaler = torch.GradScaler(model.device.type, enabled=self.dtype == torch.float16)
-        on_cpu = {} if model.device.type == "cuda" else {"device_ids": None}
-        self.parallel_model = create_ddp_model(model, **plain(cfg.train.ddp), **on_cpu)
+        self.model, self.data_loader, self.optimizer = model.train(), data_loader, optimizer
+        self.seed, self.dtype, self.clip_grad_norm, self.average = (
+            seed,
+            dtype,
+            clip_grad_norm,
+            average,
+        )
+        self.device = next(model.parameters()).device
+        self.scaler = torch.GradScaler(self.device.type, enabled=dtype == torch.float16)
+        on_cpu = {} if self.device.type == "cuda" else {"device_ids": None}
+        self.parallel_model = create_ddp_model(model, **(ddp or {}) | on_cpu)
         self.stop_requested = self._signalled = False
+        self._batches: Iterator[list[dict]] = iter(())
+        self._first_loss: float | None = None
 
     def run_step(self) -> None:
         start = time.perf_counter()
-        batch = next(self.batches)
+        if (batch := next(self._batches, None)) is None:  # a user's loader may end with its epoch
+            self._batches = iter(self.data_loader)
+            batch = next(self._batches)
         data_time = time.perf_counter() - start
         torch.manual_seed(derive_seed(self.seed, self.iter, comm.get_rank()))
         self.optimizer.zero_grad()
-        with autocast(self.model.device, self.dtype):
-            losses = self.parallel_model(batch)
+        try:
+            with autocast(self.device, self.dtype):
+                losses = self.parallel_model(batch)
+        except FloatingPointError as error:  # from Detectron2's own RPN
+            raise self._diverged("its boxes are not finite") from error
         self.scaler.scale(sum(losses.values())).backward()
+        for hook in self._hooks:
+            getattr(hook, "after_backward", lambda: None)()
         self._record(losses, data_time)
         if self.clip_grad_norm:
             self.scaler.unscale_(self.optimizer)
-            torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.clip_grad_norm)
+            nn.utils.clip_grad_norm_(self.model.parameters(), self.clip_grad_norm, foreach=True)
         self.scaler.step(self.optimizer)
         self.scaler.update()
+        if self.average:
+            self.average.update(self.iter + 1)
 
     def _record(self, losses: dict[str, torch.Tensor], data_time: float) -> None:
         """One exchange tells every process of the losses, of divergence and of a signal."""
-        flag = torch.tensor(float(self._signalled), device=self.model.device)
+        flag = torch.full((), float(self._signalled), device=self.device)
         shared = torch.stack([flag, *(x.detach().float() for x in losses.values())])
         if comm.get_world_size() > 1:
             torch.distributed.all_reduce(shared)
         signalled, *values = (shared / comm.get_world_size()).tolist()
         self.stop_requested = signalled > 0
         means = dict(zip(losses, values, strict=True))
-        if diverged := [f"{name} is {x}" for name, x in means.items() if not math.isfinite(x)]:
-            raise UserError(
-                f"training diverged at step {self.iter + 1}: {', '.join(diverged)}. "
-                "Lower optimizer.lr, or set train.clip_grad_norm."
-            )
+        self._first_loss = self._first_loss or sum(values)
+        limit = max(_EXPLODED, 100 * self._first_loss)
+        if bad := [
+            f"{k} is {x:.3g}" for k, x in means.items() if not (math.isfinite(x) and x < limit)
+        ]:
+            raise self._diverged(", ".join(bad))
         self.storage.put_scalars(total_loss=sum(values), data_time=data_time, **means)
+
+    def _diverged(self, sign: str) -> UserError:
+        return UserError(
+            f"training diverged at step {self.iter + 1}: {sign}. The rate is likely too high: "
+            "lower optimizer.lr, or set train.clip_grad_norm."
+        )
 
     @contextmanager
     def deferring_signals(self) -> Iterator[None]:
@@ -96,10 +128,13 @@ class Trainer(TrainerBase):
             "optimizer": self.optimizer.state_dict()["state"],
             "scaler": self.scaler.state_dict(),
             "loss_normalizer": getattr(self.model, "loss_normalizer", None),
+            "hooks": super().state_dict().get("hooks", {}),
+            "unaveraged": self.average.latest() if self.average else None,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes the optimiser's moments but not its settings, which stay the config's."""
+        super().load_state_dict({"iteration": state["steps_done"], "hooks": state.get("hooks", {})})
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["optimizer"]})
         for group in self.optimizer.param_groups:
             group["initial_lr"] = group["lr"]  # a scheduler that starts late looks for this
@@ -107,3 +142,5 @@ class Trainer(TrainerBase):
             self.scaler.load_state_dict(state["scaler"])
         if state["loss_normalizer"] is not None:
             self.model.loss_normalizer = state["loss_normalizer"]
+        if state.get("unaveraged"):
+            self.model.load_state_dict(state["unaveraged"], strict=False)

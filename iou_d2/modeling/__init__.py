@@ -3,21 +3,28 @@
 Saved configs refer to these names, so they stay importable from here.
 """
 
-from .balanced_fpn import BalancedFPN, BalancePyramid
-from .box_stage import IntegralOutputLayers
-from .inference import Suppression
-from .iou_branch import IoUBranch, IoUHead
-from .jitter import BoxJitter
-from .losses import BalancedL1, BoxLoss, ScoreWeightedRegression
+from .backbone.balance import BalancedFPN, BalancePyramid, with_balance
+from .backbone.timm import TimmBackbone
+from .iou.ascent import GradientAscent
+from .iou.branch import IoUBranch, IoUHead
+from .iou.jitter import BoxJitter
+from .iou.suppression import Suppression
+from .iou.voting import BoxVoting
+from .meta_arch.box_refiner import BoxRefiner
+from .meta_arch.rcnn import IoURCNN
+from .meta_arch.retinanet import IoURetinaNet, NormedRetinaNetHead
 from .poolers import PyramidPooler
-from .ranking import IoURankWeights, ScoreRankWeights
-from .rcnn import IoURCNN
-from .refinement import GradientAscent
-from .retinanet import IoURetinaNet, NormedRetinaNetHead
-from .roi_heads import StagedROIHeads
-from .rpn import SparseRPN
-from .sampling import HighestLoss, IoUBins, PerInstance, Sampler
-from .voting import BoxVoting
+from .proposal_generator.rpn import SparseRPN
+from .roi_heads.box_stage import IntegralOutputLayers
+from .roi_heads.staged import StagedROIHeads
+from .sampling.losses import BalancedL1, BoxLoss, ScoreWeightedRegression
+from .sampling.ranking import IoURankWeights, ScoreRankWeights
+from .sampling.samplers import HighestLoss, IoUBins, PerInstance, Sampler
+from .subclasses import with_slots
+from .zoom.lessons import ZoomLessons
+from .zoom.network import ZoomNetwork
+from .zoom.rescoring import Rescoring
+from .zoom.zoom import Zoom
 
 __all__ = [
     "BalancePyramid",
@@ -25,6 +32,7 @@ __all__ = [
     "BalancedL1",
     "BoxJitter",
     "BoxLoss",
+    "BoxRefiner",
     "BoxVoting",
     "GradientAscent",
     "HighestLoss",
@@ -38,10 +46,17 @@ __all__ = [
     "NormedRetinaNetHead",
     "PerInstance",
     "PyramidPooler",
+    "Rescoring",
     "Sampler",
     "ScoreRankWeights",
     "ScoreWeightedRegression",
     "SparseRPN",
     "StagedROIHeads",
     "Suppression",
+    "TimmBackbone",
+    "Zoom",
+    "ZoomLessons",
+    "ZoomNetwork",
+    "with_balance",
+    "with_slots",
 ]

@@ -33,7 +33,8 @@ class PyramidPooler(nn.Module):
         self.scales = [2.0 ** -(self.min_level + k) for k in range(len(scales))]
         if not all(map(math.isclose, scales, self.scales)):
             raise ValueError(f"scales must be consecutive powers of 1/2, not {scales}")
-        self.output_size = output_size if isinstance(output_size, int) else tuple(output_size)
+        height, width = (output_size,) * 2 if isinstance(output_size, int) else output_size
+        self.output_size = height, width
         self.sampling_ratio = EXACT if pooler_type == "PrRoIPool" else max(sampling_ratio, 0)
         self.aligned = pooler_type != "ROIAlign"
         self.canonical_box_size = canonical_box_size
@@ -48,7 +49,8 @@ class PyramidPooler(nn.Module):
         """[R, 4] -> [R] positions in the pyramid, by equation 1 of the FPN paper."""
         side = (boxes[:, 2:] - boxes[:, :2]).detach().prod(1).sqrt()
         level = (self.canonical_level + (side / self.canonical_box_size + 1e-8).log2()).floor()
-        return (level - self.min_level).nan_to_num().clamp(0, len(self.scales) - 1).long()
+        level = level.where(level > self.min_level, self.min_level) - self.min_level  # NaN too
+        return level.clamp(max=len(self.scales) - 1).long()
 
     def pool(self, x: list[Tensor], rois: Tensor, levels: Tensor) -> Tensor:
         return pool_pyramid(

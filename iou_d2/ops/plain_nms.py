@@ -37,10 +37,14 @@ def plain_nms_leaders(boxes: Tensor, keys: Tensor, groups: Tensor, threshold: fl
     return torch.cat(leaders).scatter(0, kept, kept)
 
 
+def _area(sides: Tensor) -> Tensor:
+    return sides[..., 0] * sides[..., 1]
+
+
 def _overlaps(a: Tensor, b: Tensor) -> Tensor:
     """The IoU of boxes that broadcast together, and 0 where it is undefined."""
-    common = (a[..., 2:].minimum(b[..., 2:]) - a[..., :2].maximum(b[..., :2])).clamp(min=0).prod(-1)
-    areas = (a[..., 2:] - a[..., :2]).prod(-1) + (b[..., 2:] - b[..., :2]).prod(-1)
+    common = _area((a[..., 2:].minimum(b[..., 2:]) - a[..., :2].maximum(b[..., :2])).clamp(min=0))
+    areas = _area(a[..., 2:] - a[..., :2]) + _area(b[..., 2:] - b[..., :2])
     ious = common / (areas - common)
     return torch.where(ious > 0, ious, torch.zeros_like(ious))
 
@@ -57,23 +61,29 @@ def plain_soft_nms(
     min_score: float,
 ) -> Tensor:
     """Each box's final score, or -inf if it is dropped. One pick a round: too slow for a GPU."""
-    gone = torch.full_like(scores, -torch.inf)
-    decayed, rows = gone, torch.arange(scores.shape[0], device=scores.device)
-    alive = scores >= min_score
+    # The casts tell the exporter the types of what the loop carries.
+    gone = torch.full_like(scores, -torch.inf).float()
+    decayed, rows = gone, torch.arange(scores.shape[0], device=scores.device).long()
+    alive, guided, ious = scores >= min_score, guide is not None, scores if guide is None else guide
     while bool(alive.long().sum() > 0):
-        keys = scores if guide is None else guide
-        pick = torch.where(alive, keys, gone).argmax(0, keepdim=True)
+        scores, alive = scores.float(), alive.to(torch.bool)
+        keys = ious.float() if guided else scores
+        pick = torch.where(alive, keys, gone).argmax(0, keepdim=True).long()
         picked = rows == pick
-        overlap = _overlaps(boxes[pick], boxes) * (groups == groups[pick])
-        if guide is not None:
-            near = (alive & (overlap > threshold) & (scores > scores[pick])) | picked
-            donor = torch.where(near, scores, gone).argmax(0, keepdim=True)
-            traded = torch.where(rows == donor, scores[pick], scores)
-            scores = torch.where(picked, scores[donor], traded)
+        same = groups.long() == groups.long().index_select(0, pick).long()
+        overlap = (
+            _overlaps(boxes.index_select(0, pick).float(), boxes.float()).float() * same.float()
+        )
+        if guided:
+            own = scores.index_select(0, pick).float()
+            near = (alive & (overlap > threshold) & (scores > own)) | picked
+            donor = torch.where(near, scores, gone).argmax(0, keepdim=True).long()
+            traded = torch.where(rows == donor, own, scores)
+            scores = torch.where(picked, scores.index_select(0, donor), traded).float()
         decayed = torch.where(picked, scores, decayed)
         if gaussian:
             scores = scores * (-overlap * overlap / sigma).exp()
         else:
-            scores = scores * (1 - overlap * (overlap >= threshold))
-        alive = alive & ~picked & (scores >= min_score)
+            scores = scores * (1 - overlap * (overlap >= threshold).float())
+        alive = alive & ~picked & (scores.float() >= min_score)
     return decayed

@@ -1,0 +1,76 @@
+"""The one explicit step that makes a built model fast on its device."""
+
+import ctypes
+import platform
+
+import torch
+from detectron2.layers import Conv2d, DeformConv, ModulatedDeformConv
+from detectron2.modeling.backbone import BasicStem
+from detectron2.modeling.backbone.fpn import LastLevelP6P7
+from detectron2.modeling.poolers import ROIPooler
+from detectron2.modeling.roi_heads import BaseKeypointRCNNHead
+from torch import nn
+
+from ..modeling import PyramidPooler
+from . import layers
+
+
+def accelerate(model: nn.Module) -> nn.Module:
+    """In place, for the device that the model is on. Parameters and results stay as they are.
+
+    On a CPU it also tells glibc to keep freed memory, for the whole process.
+    """
+    use_our_poolers(model)
+    if next(model.parameters()).is_cpu:
+        _keep_freed_memory()
+        for module in model.modules():
+            _swap_for_cpu(module)
+    # Activations follow the weights' layout. Deformable kernels refuse any but the stock one.
+    if not any(isinstance(x, DeformConv | ModulatedDeformConv) for x in model.modules()):
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    for module in model.modules():
+        if isinstance(module, BaseKeypointRCNNHead):  # its loss takes a view that needs NCHW
+            module.to(memory_format=torch.contiguous_format)
+    return model
+
+
+def use_our_poolers(model: nn.Module) -> None:
+    """Ours also keep coordinates exact in mixed precision."""
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            first = child.level_poolers[0] if type(child) is ROIPooler else None
+            if type(first).__name__ == "ROIAlign":
+                assert first is not None
+                pooler = PyramidPooler(
+                    child.output_size,
+                    [x.spatial_scale for x in child.level_poolers],
+                    first.sampling_ratio,
+                    "ROIAlignV2" if first.aligned else "ROIAlign",
+                    child.canonical_box_size,
+                    child.canonical_level,
+                )
+                setattr(parent, name, pooler)
+
+
+def _swap_for_cpu(module: nn.Module) -> None:
+    if type(module) is Conv2d:
+        module.__class__ = layers.FastConv2d
+        if type(module.activation) is nn.ReLU:
+            module.activation.inplace = True
+    elif type(module) is nn.Conv2d and layers.DepthwiseConv2d.suits(module):
+        module.__class__ = layers.DepthwiseConv2d
+    elif type(module) is BasicStem:
+        module.__class__ = layers.SlicingStem
+    elif type(module) is LastLevelP6P7:
+        module.p6.__class__ = module.p7.__class__ = layers.NarrowSafeConv2d
+    elif type(module) is nn.Linear and module.weight.numel() >= 2**18 and layers.HAS_ONEDNN:
+        module.__class__ = layers.OneDnnLinear
+
+
+def _keep_freed_memory() -> None:
+    """Stops glibc from unmapping each large tensor, only to fault it in again at the next layer."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, 2**31 - 1)

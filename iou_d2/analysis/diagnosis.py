@@ -1,0 +1,139 @@
+"""Where a detector loses its AP, from its detections alone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pycocotools.mask as rle
+
+from ..data.dataset import Dataset, class_names
+from ..evaluation.scoring import score
+
+CAUSES = ("loose boxes", "wrong classes", "false alarms", "misses")
+# A detection finds an object from the first IoU on, and is a loose try at it from the second.
+_FOUND, _NEAR = 0.5, 0.1
+_MOST_CLASSES = 20  # in the confusion matrix
+
+
+@dataclass
+class Judged:
+    """One detection. `fault` is "" for a hit, and `target` the object that it is nearest to."""
+
+    result: dict
+    fault: str
+    target: dict | None
+
+
+def judge(record: dict, results: list[dict]) -> list[Judged]:
+    """By falling score. Hits are matched first, so that no other detection takes their object."""
+    results = sorted(results, key=lambda x: -x["score"])
+    objects = record["annotations"]
+    if not (results and objects):
+        return [Judged(x, "false alarms", None) for x in results]
+    crowds = np.array([bool(x["iscrowd"]) for x in objects])
+    ious = rle.iou([x["bbox"] for x in results], [x["bbox"] for x in objects], crowds.tolist())
+    same = np.equal.outer([x["category_id"] for x in results], [x["category_id"] for x in objects])
+    free = ~crowds
+    judged: dict[int, Judged] = {}
+    for fault, allowed in [
+        ("", same & (ious >= _FOUND)),
+        ("wrong classes", ~same & (ious >= _FOUND)),
+        ("loose boxes", same & (ious >= _NEAR) & (ious < _FOUND)),
+    ]:
+        for k, result in enumerate(results):
+            if k not in judged and (options := allowed[k] & free).any():
+                best = int(np.argmax(ious[k] * options))
+                judged[k], free[best] = Judged(result, fault, objects[best]), False
+    in_crowd = (same & crowds & (ious >= _FOUND)).any(1)
+    return [
+        judged.get(k) or Judged(x, "false alarms", None)
+        for k, x in enumerate(results)
+        if k in judged or not in_crowd[k]
+    ]
+
+
+class Diagnosis:
+    def __init__(self, dataset: Dataset, results: list[list[dict]]) -> None:
+        self.dataset, self.ap = dataset, score(dataset, results).summary()["AP"]
+        self.judged = [judge(*x) for x in zip(dataset.records, results, strict=True)]
+        scores = np.array([x.result["score"] for image in self.judged for x in image])
+        hits = np.array([not x.fault for image in self.judged for x in image], bool)
+        order = np.argsort(-scores, kind="stable")
+        self.scores, found = scores[order], hits[order].cumsum()
+        self.precision = found / np.arange(1, len(found) + 1)
+        self.recall = found / len(dataset.objects())
+        f1 = 2 * found / (np.arange(1, len(found) + 1) + len(dataset.objects()))
+        # Rounded down, so that the detection at the best point still passes.
+        self.threshold = np.floor(100 * self.scores[f1.argmax()]).item() / 100 if len(f1) else 0.0
+
+    def ap_lost(self) -> dict[str, float]:
+        """What each cause gives back when they are mended in turn. With the AP, they make 100."""
+
+        def mended(x: Judged, step: int) -> list[dict]:
+            if x.target is None:
+                return [x.result] * (step < 2)
+            if x.fault == "wrong classes" and step < 1:
+                return [x.result]
+            return [x.result | {key: x.target[key] for key in ("bbox", "category_id")}]
+
+        steps = (
+            [[y for x in image for y in mended(x, step)] for image in self.judged]
+            for step in range(3)
+        )
+        levels = [self.ap, *(score(self.dataset, x).summary()["AP"] for x in steps), 100.0]
+        return dict(zip(CAUSES, np.diff(levels).tolist(), strict=True))
+
+    def kept(self, index: int) -> list[Judged]:
+        return [x for x in self.judged[index] if x.result["score"] >= self.threshold]
+
+    def worst_images(self, count: int) -> list[tuple[int, int, int]]:
+        """(position, objects missed, wrong detections) at the threshold, the worst first."""
+        rows = []
+        for k, record in enumerate(self.dataset.records):
+            hits = sum(not x.fault for x in self.kept(k))
+            objects = sum(not x["iscrowd"] for x in record["annotations"])
+            rows.append((k, objects - hits, len(self.kept(k)) - hits))
+        return sorted((x for x in rows if x[1] + x[2]), key=lambda x: -x[1] - x[2])[:count]
+
+    def _confusion(self) -> dict[str, Any]:
+        """Rows are true classes and columns detected ones. The rarest share one."""
+        counts, names = self.dataset.class_counts(), class_names(self.dataset.categories)
+        shown = sorted(k for k, _ in counts.most_common(_MOST_CLASSES))
+        labels = (
+            [names[k] for k in shown] + ["(others)"] * (len(names) > len(shown)) + ["(nothing)"]
+        )
+        place = {k: row for row, k in enumerate(shown)}
+        matrix = np.zeros((len(labels), len(labels)), int)
+        for k, record in enumerate(self.dataset.records):
+            matched = set()
+            for x in self.kept(k):
+                target = x.target if x.fault in ("", "wrong classes") else None
+                row = place.get(target["category_id"], -2) if target else -1
+                matrix[row, place.get(x.result["category_id"], -2)] += 1
+                matched.add(id(target))
+            for x in record["annotations"]:
+                matrix[place.get(x["category_id"], -2), -1] += not (
+                    x["iscrowd"] or id(x) in matched
+                )
+        return {"labels": labels, "counts": matrix.tolist()}
+
+    def summary(self) -> dict[str, Any]:
+        grid = np.arange(1, 20) / 20
+        last = np.searchsorted(-self.scores, -np.append(grid, self.threshold), "right") - 1
+        precision, recall = (
+            np.where(last < 0, 0, 100 * np.append(x, 0)[last]).tolist()
+            for x in (self.precision, self.recall)
+        )
+        return {
+            "ap_lost": self.ap_lost(),
+            "suggested": {
+                "threshold": self.threshold,
+                "precision": precision.pop(),
+                "recall": recall.pop(),
+            },
+            "by_score_threshold": {
+                "x": grid.tolist(),
+                "series": {"precision": precision, "recall": recall},
+            },
+            "confusion": self._confusion(),
+        }

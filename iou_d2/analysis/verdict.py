@@ -1,0 +1,102 @@
+"""The report's opening: what the measurements say, and what to run next."""
+
+import shlex
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from omegaconf import DictConfig
+
+from ..nodes import leaves, plain
+
+# Training has converged if its last quarter gained less than this much AP or, where it was not
+# evaluated along the way, lowered the loss by less than this share.
+_AP_GAIN, _LOSS_FALL = 1.0, 0.08
+
+
+def progress(history: list[dict]) -> dict[str, Any]:
+    """The loss curve and whether it had levelled off, from the lines of metrics.json."""
+    losses = [(x["iteration"] + 1, x["total_loss"]) for x in history if "total_loss" in x]
+    if len(losses) < 4:
+        return {}
+    steps, values = zip(*losses, strict=True)
+    quarter = len(values) // 4
+    fall = 1 - mean(values[-quarter:]) / max(mean(values[-2 * quarter : -quarter]), 1e-9)
+    evidence, converged = f"the loss fell by {fall:.0%} in the last quarter", fall < _LOSS_FALL
+    scored = [x for x in history if "bbox/AP" in x]
+    if earlier := [x["bbox/AP"] for x in scored if 0.5 <= x["iteration"] / steps[-1] <= 0.8]:
+        gain = scored[-1]["bbox/AP"] - earlier[-1]
+        evidence, converged = f"AP changed by {gain:+.1f} in the last quarter", gain < _AP_GAIN
+    return {
+        "loss": {"x": list(steps), "series": {"total loss": list(values)}},
+        "converged": converged,
+        "convergence": evidence,
+    }
+
+
+def verdict(numbers: dict[str, Any], cfg: DictConfig, run: Path) -> dict[str, Any]:
+    lost, point = numbers["ap_lost"], numbers["suggested"]
+    ranked = sorted(lost, key=lost.get, reverse=True)
+    shares = [f"{max(lost[x], 0):.1f} to {x}" for x in ranked]
+    sentences = [
+        f"This model scores {numbers['metrics']['this model']['AP']:.1f} AP. Of the rest, it loses "
+        f"{', '.join(shares[:-1])} and {shares[-1]}.",
+        f"At a score threshold of {point['threshold']:.2f}, it finds {point['recall']:.0f}% of the "
+        f"objects, and {point['precision']:.0f}% of its detections are right.",
+    ]
+    if "converged" in numbers:
+        state = "had levelled off" if numbers["converged"] else "had not converged"
+        sentences.append(f"Training {state}: {numbers['convergence']}.")
+    advice, words = _next_step(ranked[0], numbers, cfg, run)
+    return {"sentences": [*sentences, advice], "command": shlex.join(["iou-d2", *map(str, words)])}
+
+
+def _next_step(cause: str, numbers: dict[str, Any], cfg: DictConfig, run: Path) -> tuple[str, list]:
+    def again(name: str, *settings: object) -> list:
+        return [
+            "train",
+            "--config-file",
+            run / "config.yaml",
+            *settings,
+            f"train.output_dir={run}_{name}",
+        ]
+
+    labels = cfg.data.path or cfg.data.train_json
+    sizes = [
+        x
+        for key, x in leaves(plain(cfg.dataloader.test.mapper))
+        if key.endswith("short_edge_length")
+    ]
+    trains_detector = not cfg.model.get("freeze_detector")
+    if trains_detector and not numbers.get("converged", True):
+        return "Training for longer should gain the most:", again(
+            "longer", f"train.max_iter={2 * cfg.train.max_iter}"
+        )
+    if cause == "loose boxes" and not cfg.model.get("zoom"):
+        start = f"train.init_checkpoint={run / 'model_final.pth'}"
+        return "Zoom tightens the boxes in a few minutes:", again(
+            "zoom", "--methods", "zoom,freeze", start
+        )
+    if cause == "loose boxes" and labels:
+        root = cfg.data.train_image_root or cfg.data.image_root
+        where = ["--image-root", root] if root and not cfg.data.path else []
+        advice = "Boxes can only be as tight as the labels, so look for loose ones:"
+        return advice, ["audit", labels, *where, "--output", f"{run}_audit"]
+    if cause == "misses" and trains_detector and sizes and isinstance(sizes[0], int):
+        return "Missed objects are often small, so try larger images:", again(
+            "larger", f"train.image_size={sizes[0] * 3 // 2}"
+        )
+    advice = (
+        "More labelled images like the worst ones below would help most. To use the model as it is:"
+    )
+    threshold = numbers["suggested"]["threshold"]
+    return advice, [
+        "predict",
+        run,
+        "IMAGES",
+        "--output",
+        "found",
+        "--score-thresh",
+        threshold,
+        "--pictures",
+    ]

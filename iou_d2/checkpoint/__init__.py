@@ -1,0 +1,1 @@
+"""Weight files, and putting them into models."""

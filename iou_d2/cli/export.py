@@ -1,0 +1,44 @@
+"""Writes a run as one ONNX file, which needs neither PyTorch nor this package."""
+
+import argparse
+import logging
+from pathlib import Path
+
+from ..errors import UserError
+from .run_arguments import add_run_arguments, open_any
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run_arguments(parser)
+    add = parser.add_argument
+    add("--output", required=True, type=Path, metavar="FILE.onnx")
+    add("--score-thresh", type=float, metavar="X", help="the least score kept (default: the run's)")
+    add("--int8", action="store_true", help="quantise, with ranges measured on the run's images")
+    add(
+        "--images",
+        type=Path,
+        metavar="DIR",
+        help="to check and calibrate on, in place of the run's",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from ..data.images import find_files, is_image
+    from ..outputs import Outputs
+
+    try:
+        from ..export.exporting import export
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"export needs onnx and onnxruntime, and {error.name} is missing"
+        ) from error
+
+    outputs = Outputs(args.output.parent, "export")
+    outputs.claim(args.output)
+    files = [x for x in find_files([args.images]) if is_image(x)] if args.images else []
+    if args.images and not files:
+        raise UserError(f"there are no images in {args.images}")
+    args.set = [*args.set, "train.device=cpu", "train.amp.inference=False", "train.compile=False"]
+    run = open_any(args, prefer_zoom=False, accelerate=False, score_thresh=args.score_thresh)
+    outputs.write(args.output, export(run, files, args.int8))
+    logging.getLogger(__name__).info(f"Wrote {args.output}")

@@ -1,0 +1,104 @@
+"""COCO's metrics as a Detectron2 evaluator."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+from detectron2.evaluation import DatasetEvaluator
+from detectron2.evaluation.coco_evaluation import instances_to_coco_json
+from detectron2.structures import Instances
+from detectron2.utils import comm
+
+from ..data.dataset import Category, Dataset, class_names
+from ..errors import UserError
+from .scoring import score
+
+HEADLINE = ("AP", "AP50", "AP75", "AP90")
+
+
+def to_results(instances: Instances) -> list[dict]:
+    """COCO results without an image, whose `category_id` is still the model's class number."""
+    instances = instances.to("cpu")
+    results = instances_to_coco_json(instances, None)
+    if instances.has("pred_ious"):
+        for result, value in zip(results, instances.pred_ious.tolist(), strict=True):
+            result["pred_iou"] = value
+    return results
+
+
+def identified(result: dict, image_id: object, name: str, classes: Sequence[Category]) -> dict:
+    """With ids, and with the names that leave no doubt about what those mean."""
+    category = classes[result["category_id"]]
+    ids = {"image_id": image_id, "category_id": category["id"]}
+    return result | ids | {"file_name": name, "category_name": category["name"]}
+
+
+class CocoScorer(DatasetEvaluator):
+    """Gives `COCOEvaluator`'s numbers and AP90, for a data set from `load_dataset`.
+
+    Args:
+        tasks: of "bbox", "segm" and "keypoints". The default is all that both sides have.
+        max_dets_per_image: the default is COCO's, unless the data is too dense for that.
+
+    Attributes:
+        results: after `evaluate`, the COCO results, in the main process.
+    """
+
+    def __init__(
+        self,
+        *,
+        dataset: Dataset,
+        tasks: Sequence[str] | None = None,
+        max_dets_per_image: int | None = None,
+        kpt_oks_sigmas: Sequence[float] | None = None,
+    ) -> None:
+        if not dataset.objects():
+            raise UserError(f"{dataset.source} has no objects to evaluate on")
+        self.dataset, self.tasks, self.max_dets_per_image = dataset, tasks, max_dets_per_image
+        self.sigmas = list(kpt_oks_sigmas) if kpt_oks_sigmas else None
+        self.reset()
+
+    def reset(self) -> None:
+        self.found: dict[tuple, list[dict]] = {}
+        self.results: list[dict] = []
+
+    def process(self, inputs: list[dict], outputs: list[dict]) -> None:
+        for image, output in zip(inputs, outputs, strict=True):
+            self.found[image["file_name"], image["image_id"]] = to_results(output["instances"])
+
+    def scorable(self, masks: bool, keypoints: bool) -> list[str]:
+        """The tasks for a model with these outputs. Raises if the data does not allow one."""
+        objects, tasks = self.dataset.objects(), ["bbox"]
+        if masks and any("segmentation" in x for x in objects):
+            self.dataset.require("segmentation", "scoring masks")
+            tasks.append("segm")
+        everything = [x for record in self.dataset.records for x in record["annotations"]]
+        if keypoints and all("keypoints" in x for x in everything):
+            if (count := len(objects[0]["keypoints"]) // 3) != len(self.sigmas or range(17)):
+                raise UserError(
+                    f"dataloader.evaluator.kpt_oks_sigmas needs {count} values, one a keypoint"
+                )
+            tasks.append("keypoints")
+        return [x for x in tasks if x in (self.tasks or tasks)]
+
+    def evaluate(self) -> dict[str, dict[str, float]]:
+        """An image that was never processed counts as one without detections."""
+        found = dict(chain.from_iterable(x.items() for x in comm.gather(self.found)))
+        if not comm.is_main_process():
+            return {}
+        dataset = self.dataset
+        by_record = [found.pop((x["file_name"], x["image_id"]), []) for x in dataset.records]
+        if found:
+            raise UserError(f"{next(iter(found))[0]} was run, but is not in {dataset.source}")
+        results = [
+            identified(x, record["image_id"], str(record["name"]), dataset.categories)
+            for record, rows in zip(dataset.records, by_record, strict=True)
+            for x in rows
+        ]
+        self.results = [x for x in results if x["category_id"] is not None]
+        first = results[0] if results else {}
+        return {
+            task: score(dataset, by_record, task, self.sigmas, self.max_dets_per_image).summary(
+                class_names(dataset.categories)
+            )
+            for task in self.scorable("segmentation" in first, "keypoints" in first)
+        }

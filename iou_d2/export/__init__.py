@@ -1,0 +1,1 @@
+"""A trained run as one ONNX file of standard operators."""

@@ -1,0 +1,1 @@
+"""Backbones, and the balanced pyramid that any of them can take."""

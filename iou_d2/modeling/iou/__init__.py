@@ -1,0 +1,1 @@
+"""The IoU branch, and what uses it at test time."""

@@ -1,0 +1,82 @@
+"""What R-CNN and RetinaNet share as hosts of the IoU branch and of zoom."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from detectron2.structures import ImageList, Instances
+from torch import Tensor, nn
+
+from ..iou.selection import Selection
+from ..zoom.zoom import Zoom, originals, zoom_losses
+
+
+class Detector(nn.Module):
+    """Goes before a stock meta-architecture among the bases.
+
+    `freeze_detector` lists the attached parts that train, while all else stays in evaluation
+    mode. True stands for those of "iou_branch" and "zoom" that the model has.
+    """
+
+    zoom: Zoom | None
+    freeze_detector: Sequence[str] = ()
+
+    if TYPE_CHECKING:  # the stock class has the other attributes, and no types for them
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    @property
+    def selection(self) -> Selection:
+        raise NotImplementedError
+
+    def candidates(self, images: ImageList, features: dict[str, Tensor]) -> list[Instances]:
+        """Each image's scored boxes before suppression, in the resized image's coordinates."""
+        raise NotImplementedError
+
+    def features(self, batched_inputs: list[dict]) -> tuple[ImageList, dict[str, Tensor]]:
+        images = self.preprocess_image(batched_inputs)
+        return images, self.backbone(images.tensor)
+
+    def zoomed(self, batched_inputs: list[dict], detections: list[Instances]) -> list[Instances]:
+        if self.zoom is None:
+            return detections
+        pairs = zip(originals(batched_inputs), detections, strict=True)
+        return [self.zoom.tighten(*x, self.score_thresh) for x in pairs]
+
+    def _attach(self, zoom: Zoom | None, freeze_detector: bool | Sequence[str]) -> None:
+        self.zoom = zoom
+        if not freeze_detector:
+            return
+        names = ("iou_branch", "zoom") if freeze_detector is True else freeze_detector
+        self.freeze_detector = [x for x, _ in self.named_modules() if x.rpartition(".")[2] in names]
+        if not self.freeze_detector:
+            raise ValueError(
+                f"freeze_detector leaves nothing to train without {' or '.join(names)}"
+            )
+        for name, weight in self.named_parameters():
+            if not name.startswith(tuple(f"{x}." for x in self.freeze_detector)):
+                weight.requires_grad_(False)
+        self.train()
+
+    def train(self, mode: bool = True) -> "Detector":
+        super().train(mode and not self.freeze_detector)
+        self.training = mode
+        for name in self.freeze_detector:
+            self.get_submodule(name).train(mode)
+        return self
+
+    def forward(self, batched_inputs: list[dict]) -> Any:
+        if not self.training:
+            return self.inference(batched_inputs)
+        losses = {}
+        if not self.freeze_detector:
+            losses = super().forward(batched_inputs)
+        elif parts := [x for x in self.freeze_detector if x != "zoom"]:
+            with torch.no_grad():
+                _, features = self.features(batched_inputs)
+            targets = [x["instances"].to(self.device) for x in batched_inputs]
+            for name in parts:
+                losses |= self.get_submodule(name).losses(features, targets)  # type: ignore[operator]
+        if self.zoom is not None and self.zoom.training:
+            losses |= zoom_losses(self.zoom, batched_inputs)
+        return losses

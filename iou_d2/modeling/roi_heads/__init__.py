@@ -1,0 +1,1 @@
+"""The ROI heads of an R-CNN."""

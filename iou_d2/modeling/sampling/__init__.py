@@ -1,0 +1,1 @@
+"""Which boxes a head trains on, and their losses."""

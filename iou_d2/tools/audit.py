@@ -1,0 +1,184 @@
+"""Finds the loose boxes of a data set. No box is judged by a model that trained on it."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from .. import page
+from ..config import load_config
+from ..data.box_files import BoxFile
+from ..data.dataset import Dataset
+from ..data.formats.labels import Labels
+from ..data.images import WhiteLevels, encode_image, read_image
+from ..data.sources import merged, white_levels
+from ..data.splitting import hold_out
+from ..drawing import close_up
+from ..engine.run_folder import RunFolder
+from ..engine.training import run_training
+from ..errors import UserError
+from ..inference.refiner import Refiner
+from ..modeling.boxes import iou
+from ..outputs import Outputs
+from .moves import Move, corners, images_with_boxes, sized
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Finding:
+    move: Move
+    overlap: float  # of the old box with the proposed one
+    looseness: float  # what the ranking goes by
+
+
+def audit(
+    parts: list[Labels], output: Path, overrides: Sequence[str], *, flag_above: float, shown: int
+) -> list[UserError]:
+    """Writes audit.html, audit.json and corrected/. Returns an error for each unreadable image."""
+    dataset, boxes = merged([x.checked() for x in parts]), BoxFile(parts)
+    dataset = dataset.with_records(
+        list({x["file_name"]: x for x in dataset.records if x["annotations"]}.values())
+    )
+    outputs = Outputs(output, "audit")
+    report, listing = output / "audit.html", output / "audit.json"
+    outputs.claim(report, listing, *(output / "corrected" / x for x in boxes.files()))
+    half = hold_out(dataset, len(dataset) // 2, seed=0) if len(dataset) > 1 else set()
+    if not half:
+        raise UserError(
+            f"an audit needs at least two different images with boxes in {dataset.source}"
+        )
+    folds = [
+        [x for k, x in enumerate(dataset.records) if (k in half) == side] for side in (True, False)
+    ]
+    levels = white_levels(dataset)
+
+    findings: list[Finding] = []
+    failures: list[UserError] = []
+    for k, (taught, judged) in enumerate([folds, folds[::-1]], 1):
+        logger.info(
+            f"\nModel {k} of 2 learns from {len(taught)} images and judges the other {len(judged)}"
+        )
+        refiner = _trained(dataset.with_records(taught), outputs, overrides, levels)
+        paths = [Path(x["file_name"]) for x in judged]
+        for path, image, entries in images_with_boxes(boxes, paths, levels, failures):
+            findings += _judge(refiner, path, image, entries)
+
+    findings.sort(key=lambda x: -x.looseness)
+    flagged = [x for x in findings if x.looseness > flag_above]
+    for finding in flagged:
+        fields, box = finding.move.entry.fields, sized(finding.move.after)
+        if fields.get("area") and not fields.get("segmentation"):  # it was the box's own
+            fields["area"] = round(box[2] * box[3], 3)
+        fields["bbox"] = box
+    for name, content in boxes.files().items():
+        outputs.write(output / "corrected" / name, content)
+    outputs.write_json(listing, [_row(x, k, k <= len(flagged)) for k, x in enumerate(findings, 1)])
+    total = len(boxes.entries())
+    summary = (
+        f"{len(flagged)} of {total} boxes in {dataset.source} look loose. {total - len(findings)} "
+        "could not be judged: crowds, polygons, rotated or thin boxes, and classes of only one half."
+    )
+    outputs.write(
+        report, _page(summary, findings[:shown], len(flagged), levels), keep_earlier=False
+    )
+    logger.info(
+        f"\n{summary}\nThe worst are in {report}, and a corrected copy in {output / 'corrected'}"
+    )
+    return failures
+
+
+def _trained(
+    dataset: Dataset, outputs: Outputs, overrides: Sequence[str], levels: WhiteLevels
+) -> Refiner:
+    """A model is named after its data and settings, so a repeated audit finds it or resumes it."""
+    key = hashlib.sha256(
+        repr((dataset.fingerprint(with_pixels=True), overrides)).encode()
+    ).hexdigest()
+    folder = RunFolder(outputs.folder / "models" / key[:12])
+    if not folder.final.exists():
+        content = {
+            "images": [
+                {"id": k, "file_name": str(Path(x["file_name"]).absolute())}
+                for k, x in enumerate(dataset.records)
+            ],
+            "annotations": [
+                {"image_id": k} | {name: x[name] for name in ("bbox", "category_id", "iscrowd")}
+                for k, record in enumerate(dataset.records)
+                for x in record["annotations"]
+            ],
+            "categories": [x | {"id": k} for k, x in enumerate(dataset.categories)],
+        }
+        outputs.write(labels := folder.path.with_suffix(".json"), json.dumps(content).encode())
+        settings = [
+            "train.log_period=200",
+            *overrides,
+            f"data.train_json={labels}",
+            f"train.output_dir={folder.path}",
+        ]
+        cfg = load_config("box_refiner.py", "", settings)
+        cfg.data.white_levels = dict(levels) or None
+        run_training(cfg, resume=bool(folder.weight_files()))
+    return Refiner(folder.path, overrides=[x for x in overrides if x.startswith("train.device")])
+
+
+def _judge(refiner: Refiner, path: Path, image: np.ndarray, entries: list) -> list[Finding]:
+    """Two steps, as one may not bring a very loose box all the way."""
+    given, names = corners(entries), [x.name for x in entries]
+    first = refiner(image, given, names)
+    second = refiner(image, first.pred_boxes, names)
+    overlaps = iou(torch.from_numpy(given).float(), second.pred_boxes.tensor)
+    # A box is as loose as the proposal is sure to be better than it.
+    looseness = (1 - overlaps) * second.pred_ious
+    columns = [
+        x.tolist() for x in (given, second.pred_boxes.tensor, first.given_ious, second.pred_ious)
+    ]
+    return [
+        Finding(
+            Move(path, entry, *(x[k] for x in columns)), overlaps[k].item(), looseness[k].item()
+        )
+        for k, entry in enumerate(entries)
+        if first.moved[k]
+    ]
+
+
+def _row(finding: Finding, rank: int, flagged: bool) -> dict:
+    move = finding.move
+    ids = {key: move.entry.fields[key] for key in ("id", "image_id") if key in move.entry.fields}
+    figures = {
+        "looseness": finding.looseness,
+        "overlap": finding.overlap,
+        "given_iou": move.given_iou,
+        "pred_iou": move.pred_iou,
+    }
+    return {
+        "rank": rank, "flagged": flagged, "file_name": str(move.image), "class": move.entry.name,
+        **ids, "bbox": move.entry.box, "proposed_bbox": sized(move.after),
+        **{name: round(x, 4) for name, x in figures.items()},
+    }  # fmt: skip
+
+
+def _page(summary: str, worst: list[Finding], flagged: int, levels: WhiteLevels) -> bytes:
+    cards = []
+    for rank, finding in enumerate(worst, 1):
+        move = finding.move
+        old, new = ([round(v) for v in sized(box)] for box in (move.before, move.after))
+        tile = close_up(read_image(move.image, levels), move.before, move.after)
+        state = "corrected" if rank <= flagged else "left as it is"
+        caption = (
+            f"{rank}. {move.entry.name}, {state}\n{move.image.name}\nold {old}\nproposed {new}"
+        )
+        cards.append(page.card(encode_image(tile), caption))
+    advice = (
+        "Orange is the label and blue the proposal. Boxes are x, y, width, height. Where objects "
+        "overlap, a proposal can jump to a neighbour, so look before you use the corrected copy."
+    )
+    worst_first = page.section(f"The {len(worst)} loosest", advice, page.group("cards", cards))
+    return page.document(
+        "Label audit", [page.group("verdict", [page.text("p", summary)]), worst_first]
+    )

@@ -1,0 +1,53 @@
+"""Runs a refiner over the boxes of a file, image by image."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from ..data.box_files import BoxFile, Entry
+from ..data.images import WhiteLevels, read_image
+from ..data.loaders import attempt, prefetched
+from ..errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+class Move(NamedTuple):
+    """Boxes are x1, y1, x2, y2."""
+
+    image: Path
+    entry: Entry
+    before: list[float]
+    after: list[float]
+    given_iou: float
+    pred_iou: float
+
+
+def corners(entries: list[Entry]) -> np.ndarray:
+    boxes = np.array([x.box for x in entries])
+    return np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
+
+
+def sized(box: list[float]) -> list[float]:
+    """x1, y1, x2, y2 -> x, y, width, height, to a thousandth of a pixel."""
+    return [round(x, 3) for x in (box[0], box[1], box[2] - box[0], box[3] - box[1])]
+
+
+def images_with_boxes(
+    boxes: BoxFile, paths: Iterable[Path], levels: WhiteLevels | None, failures: list[UserError]
+) -> Iterator[tuple[Path, np.ndarray, list[Entry]]]:
+    """Each image with its movable entries. One that cannot be read goes to `failures`."""
+    work = {x: movable for x in paths if (movable := [y for y in boxes.by_image[x] if y.movable])}
+    read: Callable = partial(attempt, partial(read_image, white_levels=levels))
+    images = prefetched(read, work, lambda x: 3 * boxes.sizes[x][0] * boxes.sizes[x][1])
+    for path, entries in tqdm(work.items(), "Refining", leave=False, mininterval=1):
+        if isinstance(image := next(images), UserError):
+            failures.append(image)
+        else:
+            yield path, image, entries
+        del image  # before the next is read
