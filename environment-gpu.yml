@@ -4,9 +4,9 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python=3.12
+  - python>=3.11
   - detectron2=0.6=cuda*
-  - pytorch=2.10=cuda*
+  - pytorch=2.12=cuda*  # the version that Detectron2's CUDA build was made for
   - cuda-version=12.9
   - torchvision
   - py-opencv=*=headless*

@@ -65,7 +65,7 @@ def labelled(
     notes: Sequence[Sequence[str]],
     names: Sequence[str],
 ) -> np.ndarray:
-    """A copy with the boxes coloured by class, under a legend. Pillow draws, as OpenCV has only ASCII.
+    """A copy with boxes coloured by class, under a legend. Pillow draws: OpenCV has only ASCII.
 
     Each box gets as many of its `notes` as fit its width, so that text never hides its neighbours.
     """

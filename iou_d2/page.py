@@ -15,7 +15,8 @@ h1, figcaption { overflow-wrap: anywhere } h2 { font-size: 1.15rem; margin-botto
 p { color: #444; margin-top: .3rem } img { max-width: 100% }
 figure { margin: 0 } figcaption { font-size: .85rem; white-space: pre-line }
 .verdict { background: #f3f6fa; border-left: 4px solid #28a; padding: .1rem 1rem .4rem }
-pre { background: #222; color: #eee; padding: .7rem; white-space: pre-wrap; overflow-wrap: anywhere }
+pre { background: #222; color: #eee; padding: .7rem }
+pre { white-space: pre-wrap; overflow-wrap: anywhere }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 td, th { padding: .25rem .8rem; text-align: right; border-bottom: 1px solid #ddd }
 td:first-child { text-align: left; overflow-wrap: anywhere }

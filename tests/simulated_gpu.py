@@ -174,6 +174,10 @@ def simulated_cuda(kernels=False):
         "max_memory_allocated": 0,
     }
     cuda = {name: lambda *_, x=x, **__: x for name, x in answers.items()}
-    with patch.multiple(torch.cuda, **cuda), torch.autograd.set_multithreading_enabled(False):
-        with Literals(), Factories():
-            yield log
+    with (
+        patch.multiple(torch.cuda, **cuda),
+        torch.autograd.set_multithreading_enabled(False),
+        Literals(),
+        Factories(),
+    ):
+        yield log

@@ -244,7 +244,8 @@ def test_our_configs_are_plain_lazy_configs(shapes, tmp_path):
 USERS_CONFIG = """
     import torch
     from detectron2.config import LazyCall as L
-    from detectron2.data import DatasetCatalog, DatasetMapper, MetadataCatalog, build_detection_train_loader
+    from detectron2.data import DatasetCatalog, DatasetMapper, MetadataCatalog
+    from detectron2.data import build_detection_train_loader
     from detectron2.data.datasets import load_coco_json, register_coco_instances
     from detectron2.engine import HookBase
     from detectron2.evaluation import DatasetEvaluator
@@ -254,7 +255,8 @@ USERS_CONFIG = """
     from models import tiny_config
 
     register_coco_instances("relative_val", {}, "data/val.json", "data")
-    DatasetCatalog.register("relative_train", lambda: load_coco_json("data/train.json", "data", "relative_train"))
+    name = "relative_train"
+    DatasetCatalog.register(name, lambda: load_coco_json("data/train.json", "data", name))
 
     class Halved(FastRCNNOutputLayers):
         def predict_probs(self, *arguments):
@@ -298,7 +300,8 @@ def project(shapes, tmp_path, monkeypatch):
     shutil.copytree(shapes, tmp_path / "data")
     (tmp_path / "beside.py").write_text(
         "from detectron2.modeling.roi_heads import FastRCNNConvFCHead\n"
-        "class Doubling(FastRCNNConvFCHead):\n    def forward(self, x): return 2 * super().forward(x)\n"
+        "class Doubling(FastRCNNConvFCHead):\n"
+        "    def forward(self, x): return 2 * super().forward(x)\n"
     )
     config = textwrap.dedent(USERS_CONFIG).replace("relative_", f"{tmp_path.name}_")
     (tmp_path / "mine.py").write_text(config)
@@ -320,9 +323,11 @@ def test_a_users_objects_are_used_and_open_again_elsewhere(project, capsys):
         import cv2, iou_d2
         from iou_d2.cli.main import main
         run = {str(project / "run")!r}
-        scores = iou_d2.Predictor(run)(cv2.imread(run + "/../data/val_0001.png"))["instances"].scores
+        image = cv2.imread(run + "/../data/val_0001.png")
+        scores = iou_d2.Predictor(run)(image)["instances"].scores
         assert 0.05 < scores.max() <= 0.5
-        assert main(["train", "--config-file", run + "/config.yaml", "--resume", "train.max_iter=3"]) == 0
+        config = run + "/config.yaml"
+        assert main(["train", "--config-file", config, "--resume", "train.max_iter=3"]) == 0
     """
     process = runs.start("-c", textwrap.dedent(script))
     assert process.wait() == 0, process.stdout.read()
@@ -507,7 +512,8 @@ def test_freeze_brings_its_schedule_wherever_it_is_applied(yacs_options, tmp_pat
     (tmp_path / "mine.py").write_text(
         "from iou_d2 import add_methods, model_zoo\n"
         f"_cfg = model_zoo.get_config({base!r})\n"
-        "model, train, optimizer, lr_multiplier = (_cfg[x] for x in ('model', 'train', 'optimizer', 'lr_multiplier'))\n"
+        "model, train = _cfg.model, _cfg.train\n"
+        "optimizer, lr_multiplier = _cfg.optimizer, _cfg.lr_multiplier\n"
         "add_methods(model, 'iou_net,freeze')\n"
     )
     whole = LazyConfig.load(str(runs.ROOT / "configs" / base))

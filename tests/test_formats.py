@@ -76,8 +76,9 @@ class Source:
     def voc(self, folder, stated="{}.png", database="Unknown", shift=0):
         for stem, rows in self.items():
             objects = "".join(
-                f"<object><name>{NAMES[k]}</name><difficult>0</difficult><bndbox><xmin>{x + shift}</xmin>"
-                f"<xmax>{x + w + shift}</xmax><ymin>{y + shift}</ymin><ymax>{y + h + shift}</ymax></bndbox></object>"
+                f"<object><name>{NAMES[k]}</name><difficult>0</difficult><bndbox>"
+                f"<xmin>{x + shift}</xmin><xmax>{x + w + shift}</xmax>"
+                f"<ymin>{y + shift}</ymin><ymax>{y + h + shift}</ymax></bndbox></object>"
                 for k, x, y, w, h in rows
             )
             put(
@@ -98,7 +99,8 @@ def roboflow_yolo(root, train, val):
         source.images(root / name / "images").yolo(root / name / "labels", polygons=name == "train")
     put(
         root / "data.yaml",
-        f"train: ../train/images\nval: ../valid/images\ntest: ../test/images\nnc: 3\nnames: {NAMES}",
+        "train: ../train/images\nval: ../valid/images\ntest: ../test/images\n"
+        f"nc: 3\nnames: {NAMES}",
     )
 
 

@@ -2,9 +2,10 @@
 
 import ctypes
 import platform
+from typing import Any
 
 import torch
-from detectron2.layers import Conv2d, DeformConv, ModulatedDeformConv
+from detectron2.layers import Conv2d, DeformConv, ModulatedDeformConv, ROIAlign
 from detectron2.modeling.backbone import BasicStem
 from detectron2.modeling.backbone.fpn import LastLevelP6P7
 from detectron2.modeling.poolers import ROIPooler
@@ -37,10 +38,9 @@ def accelerate(model: nn.Module) -> nn.Module:
 def use_our_poolers(model: nn.Module) -> None:
     """Ours also keep coordinates exact in mixed precision."""
     for parent in list(model.modules()):
-        for name, child in parent.named_children():
-            first = child.level_poolers[0] if type(child) is ROIPooler else None
-            if type(first).__name__ == "ROIAlign":
-                assert first is not None
+        children: dict[str, Any] = dict(parent.named_children())
+        for name, child in children.items():
+            if type(child) is ROIPooler and type(first := child.level_poolers[0]) is ROIAlign:
                 pooler = PyramidPooler(
                     child.output_size,
                     [x.spatial_scale for x in child.level_poolers],

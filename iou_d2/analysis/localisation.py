@@ -69,7 +69,7 @@ class Localisation:
 
     def __post_init__(self) -> None:
         self.model = self.predictor.model
-        self.loader = TestLoader(dataset=self.dataset, mapper=self.predictor.mapper)
+        self.loader = TestLoader(dataset=self.dataset.records, mapper=self.predictor.mapper)
 
     def measure(self) -> dict[str, Any]:
         """The numbers behind each figure that applies to the model."""
@@ -221,7 +221,7 @@ class Localisation:
         }
         by_step: dict[str, list[float]] = defaultdict(lambda: [scores["plain",].summary()["AP"]])
         for key, x in scores.items():
-            if key[0] == "steps":
+            if key[0] == "steps" and len(key) > 1:
                 by_step[key[1]].append(x.summary()["AP"])
         if by_step:
             summary["ap_by_step"] = {"x": list(range(STEPS + 1)), "series": dict(by_step)}

@@ -156,7 +156,8 @@ def _named_as_in(model: nn.Module, weights: Weights, cfg: DictConfig) -> dict[st
     prefix, resnet = resnets[0]
     if any(hasattr(x, "conv3") and x.conv1.stride != (1, 1) for x in resnet.modules()):
         raise UserError(
-            f"{weights.source} has its strides in the 3x3 layers: set the ResNet's stride_in_1x1=False"
+            f"{weights.source} has its strides in the 3x3 layers: set the ResNet's "
+            "stride_in_1x1=False"
         )
     # These weights expect RGB, divided by ImageNet's deviation. The first layer can take up any
     # other order and scale.

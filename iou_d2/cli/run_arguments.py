@@ -62,5 +62,5 @@ def open_any(
     options, config = run_options(args), args.run_dir / "config.yaml"
     model = load_config(config, args.methods, args.set).model if config.is_file() else {}
     alone = model.get("zoom") and (prefer_zoom or "backbone" not in model)
-    opener = Refiner if alone else partial(Predictor, **detection)
+    opener: Any = Refiner if alone else partial(Predictor, **detection)
     return opener(args.run_dir, accelerate=accelerate, **options)

@@ -36,15 +36,15 @@ def add_methods(cfg: CfgNode | DictConfig, methods: str | Iterable[str] = "") ->
         beside = caller if caller.get("model") is cfg and "__name__" not in caller else {}
         sections = {"model": cfg} | {x: beside[x] for x in _SECTIONS if x in beside}
         # A `model` inside a whole config has its sections beside it there.
-        root = cfg._get_root()
-        if not beside and root is not cfg and root.get("model") is cfg:  # type: ignore[attr-defined]
-            return add_methods(root, methods)  # type: ignore[arg-type]
+        root: Any = cfg._get_root()
+        if not beside and root is not cfg and root.get("model") is cfg:
+            return add_methods(root, methods)
         edited = DictConfig(sections, flags={"allow_objects": True})
         add_methods(edited, methods)
         for name, section in sections.items():
             for key in list(section):
                 del section[key]
-            section.update(OmegaConf.to_container(edited[name]))
+            section.update(OmegaConf.to_container(edited[name]))  # type: ignore[arg-type]
     return None
 
 

@@ -149,8 +149,8 @@ def fit_mapper(cfg: DictConfig, dataset: Dataset) -> None:
     if not mapper.use_keypoint:
         return
     dataset.require("keypoints", "a keypoint head")
-    category = next((x for x in dataset.categories if "keypoints" in x), {"keypoints": []})
-    names = category["keypoints"]
+    category: dict = next((x for x in dataset.categories if "keypoints" in x), {})
+    names = category.get("keypoints", [])
     if any(len(x["keypoints"]) != 3 * len(names) for x in objects):
         raise UserError(
             f"{dataset.source}: every object needs the `keypoints` that the categories name"

@@ -61,7 +61,7 @@ def choose(cfg: DictConfig, dataset: Dataset, device: torch.device) -> None:
 
 
 def image_size(dataset: Dataset, budget: _Budget) -> int:
-    """Large enough for the small objects, while the large ones fit a crop and crops hold objects."""
+    """Large enough for small objects, while large ones fit a crop and crops hold objects."""
     records = [x for x in dataset.records if x["annotations"]]
     shorter, longer = np.sort([[x["height"], x["width"]] for x in records]).T
     counts = [len(x["annotations"]) for x in records]

@@ -32,8 +32,8 @@ def adopt_config(cfg: DictConfig) -> None:
     if cfg.get("train", {}).get("device") == "cuda" and "data" not in cfg:
         cfg.train.device = "auto"  # every stock config says cuda
     _use_checked_data(cfg.get("dataloader", {}))
-    for section in defaults:
-        _add_missing(cfg, defaults, section)
+    for key in defaults:
+        _add_missing(cfg, defaults, key)
     use_our_mappers(cfg)
 
     schedule = cfg.lr_multiplier

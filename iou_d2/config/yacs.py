@@ -192,7 +192,8 @@ def from_yacs(given: CfgNode) -> DictConfig:
     if unsupported := [key for key in _UNSUPPORTED if flat[key]]:
         raise UserError(f"{unsupported[0]} is not supported. Use add_methods in your own script.")
     cfg, solver = model_from_yacs(yacs), yacs.SOLVER
-    cfg.update(get_config("common/data.py"), **get_config("common/train.py"))
+    cfg.update(get_config("common/data.py"))
+    cfg.update(get_config("common/train.py"))
     _add_data(cfg.dataloader, yacs)
     cfg.train.update(
         init_checkpoint=as_literal(yacs.MODEL.WEIGHTS),

@@ -43,7 +43,7 @@ def _opened(path: str | Path) -> Iterator[Image.Image | None]:
 
 def _is_deep_colour(image: Image.Image) -> bool:
     """Pillow would keep only the high byte of these."""
-    codec, *_, settings = image.tile[0] if image.tile else ("", None)  # type: ignore[misc]
+    codec, *_, settings = next(iter(getattr(image, "tile", [])), ("", None))
     return (
         image.mode not in ("I", "F")
         and ";" not in image.mode

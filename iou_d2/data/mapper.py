@@ -33,7 +33,7 @@ class ImageMapper(DatasetMapper):
         if self.proposal_topk is not None or "sem_seg_file_name" in record:
             return super().__call__(record)
         image = read_image(record["file_name"], record.get("white_levels"))
-        size = image.shape[:2]
+        size = image.shape[0], image.shape[1]
         if size != (record.get("height", size[0]), record.get("width", size[1])):
             raise UserError(f"{record['file_name']} does not have the size that its record states")
         inputs, transforms = self.prepare(image, record["file_name"])

@@ -6,7 +6,6 @@ from typing import Any
 
 from detectron2.data import MetadataCatalog
 from omegaconf import DictConfig, OmegaConf
-from torch import nn
 
 from ..acceleration import accelerate
 from ..checkpoint.files import Weights
@@ -86,7 +85,7 @@ def build_model(
     classes: Sequence[Category],
     need: Need,
     fast: bool = True,
-) -> nn.Module:
+) -> Any:
     """On the config's device. `cfg` must have the class count already."""
     given = tuple(weights.tensors) if weights else ()
     offline = {

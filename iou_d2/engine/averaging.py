@@ -9,7 +9,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 
 class WeightAverage:
-    """Of the weights that train. Early on the decay is lower, so that the start is soon forgotten."""
+    """Of the weights that train. The decay starts low, so that the start is soon forgotten."""
 
     def __init__(self, model: nn.Module, decay: float) -> None:
         self.decay = decay

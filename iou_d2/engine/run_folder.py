@@ -67,7 +67,8 @@ class RunFolder:
             ours = self.weight_files() and not resume and not self._has_foreign_config()
             raise UserError(
                 f"{self.path} already holds a run or results ({taken[0].name}). "
-                f"{'Continue it with --resume, or choose' if ours else 'Choose'} another train.output_dir."
+                f"{'Continue it with --resume, or choose' if ours else 'Choose'} another "
+                "train.output_dir."
             )
         if resume:
             logger.warning(f"There is no checkpoint to resume in {self.path}: starting from step 1")
@@ -80,7 +81,7 @@ class RunFolder:
         return self.config.exists() and not is_saved_config(self.config)
 
     def for_evaluation(self) -> "RunFolder":
-        """This folder or, if it holds anything of a job, the first free eval_1, eval_2, ... in it."""
+        """This folder or, if a job has used it, the first free one of eval_1, eval_2, ... in it."""
         if not self.taken():
             return self
         return RunFolder(next(x for k in count(1) if not (x := self.path / f"eval_{k}").exists()))

@@ -95,7 +95,7 @@ def run_training(cfg: DictConfig, resume: bool = False) -> dict[str, float]:
 def fit(
     cfg: DictConfig, resumed: Weights | None = None, earlier: DictConfig | None = None
 ) -> tuple[Weights | None, list[Category], Splits]:
-    """Finishes `cfg`. Returns the weights to start from, the classes, and the data as configured."""
+    """Finishes `cfg`. Returns the starting weights, the classes, and the data as configured."""
     if cfg.train.seed < 0:
         cfg.train.seed = earlier.train.seed if earlier else int(comm.shared_random_seed())
     for key in ("white_levels", "val_images") if earlier else ():
@@ -121,7 +121,7 @@ def fit(
         note = f", leaving out {skipped} without objects" * bool(skipped)
         logger.info(f"Training on {len(splits.train)} images and {len(classes)} classes{note}")
     splits.val = val and assembly.as_configured(cfg, "val", val, classes)
-    fitting.fit_schedule(cfg, splits.train and len(splits.train))
+    fitting.fit_schedule(cfg, len(splits.train) if splits.train else None)
     _record_registered_data(cfg)
     return weights, classes, splits
 

@@ -44,7 +44,7 @@ class DetectorGraph(nn.Module):
         if overridden(type(mapper), ImageMapper, "__call__", "prepare") or not (
             len(steps) == 1
             and type(steps[0]) is T.ResizeShortestEdge
-            and steps[0].interp == Image.BILINEAR
+            and steps[0].interp == Image.Resampling.BILINEAR
         ):
             raise UserError(
                 "export needs a test mapper whose one step is a bilinear ResizeShortestEdge"

@@ -77,7 +77,7 @@ def _split(graph: Any, whole: Any, sizes: Any, axis: Any, _outputs: int | None =
     return symbolic_opset13.split_with_sizes(graph, whole, sizes, axis, _outputs=_outputs)
 
 
-_SYMBOLICS = {
+_SYMBOLICS: dict[str, Any] = {
     "aten::split_with_sizes": _split,
     "aten::argsort": _argsort,
     "aten::scatter_add": _scatter_add,

@@ -1,4 +1,4 @@
-"""Moves boxes that came from elsewhere: the checks and results that every way of doing it shares."""
+"""Moves boxes that came from elsewhere: the checks and results that all the ways share."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -53,9 +53,7 @@ class Predictor(TrainedRun):
             )
         if score_thresh is not None and not 0 <= score_thresh <= 1:
             raise UserError(f"the score threshold must be from 0 to 1, not {score_thresh}")
-        self.model: Any = build_model(
-            self.cfg, self.weights, self.categories, "all", accelerate
-        ).eval()
+        self.model = build_model(self.cfg, self.weights, self.categories, "all", accelerate).eval()
         self.weights.tensors, self.weights.training = {}, None
         self.dtype = mixed_dtype(self.cfg.train.amp, self.model.device, training=False)
         self.mapper = build(self.cfg, "dataloader.test.mapper")

@@ -39,7 +39,7 @@ class Refiner(TrainedRun):
             {"model": alone, "train": plain(self.cfg.train)}, flags={"allow_objects": True}
         )
         weights.tensors = {k: x for k, x in weights.tensors.items() if k.startswith("zoom.")}
-        self.model: Any = build_model(cfg, weights, self.categories, "all", accelerate).eval()
+        self.model = build_model(cfg, weights, self.categories, "all", accelerate).eval()
         weights.tensors, weights.training = {}, None
         self.dtype = mixed_dtype(cfg.train.amp, self.model.device, training=False)
 

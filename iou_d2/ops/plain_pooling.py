@@ -7,6 +7,7 @@ area, however large the maps are, and one long box costs the others nothing.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -88,7 +89,7 @@ class TiledPooling:
         counts = grid[:, 0] * grid[:, 1]
         ends = counts.cumsum(0)
 
-        total = counts.sum()
+        total: Any = counts.sum()
         number = torch.arange(total if torch.jit.is_tracing() else int(total), device=rois.device)
         marks = F.pad(torch.zeros_like(number), (0, 1)).scatter_add(0, ends, torch.ones_like(ends))
         box = marks.cumsum(0)[:-1]
@@ -165,12 +166,12 @@ class Tiles:
         with torch.autocast(grad.device.type, enabled=False):
             for rows, cells in self._chunks():
                 pull = grad[self.box[rows]].to(cells.dtype)
+                by_column = _times(cells.transpose(2, 3), self.vertical[rows].transpose(1, 2))
+                by_row = _times(cells, self.horizontal[rows].transpose(1, 2))
                 by_axis = [
-                    _summed(pull, _times(cells.transpose(2, 3), self.vertical[rows].transpose(1, 2))
-                            .transpose(2, 3), side - width),
-                    _summed(pull.transpose(2, 3), _times(cells, self.horizontal[rows].transpose(1, 2))
-                            .transpose(2, 3), side - height),
-                ]  # fmt: skip
+                    _summed(pull, by_column.transpose(2, 3), side - width),
+                    _summed(pull.transpose(2, 3), by_row.transpose(2, 3), side - height),
+                ]
                 parts.append(torch.stack(by_axis, 1))
         by_weight = torch.cat(parts).to(self.means.dtype) * self.per_size  # [n, 2, bins, cells]
         tents = 1 - self.distances

@@ -82,7 +82,8 @@ def audit(
     total = len(boxes.entries())
     summary = (
         f"{len(flagged)} of {total} boxes in {dataset.source} look loose. {total - len(findings)} "
-        "could not be judged: crowds, polygons, rotated or thin boxes, and classes of only one half."
+        "could not be judged: crowds, polygons, rotated or thin boxes, and classes that only "
+        "one half of the images has."
     )
     outputs.write(
         report, _page(summary, findings[:shown], len(flagged), levels), keep_earlier=False

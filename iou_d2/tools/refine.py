@@ -72,9 +72,8 @@ class Refinement:
         self.boxes.remove(dropped)
         for path, content in self._files().items():
             self.outputs.write(path, content)
-        logger.info(
-            f"Refined {len(moves)} boxes{f' and removed {len(dropped)} duplicates' * rescore}: {self.output}"
-        )
+        removed = f" and removed {len(dropped)} duplicates" * rescore
+        logger.info(f"Refined {len(moves)} boxes{removed}: {self.output}")
         if left := len(entries) - len(moves) - len(dropped):
             logger.warning(
                 f"Left {left} as they were: crowds, polygons, rotated, thin or empty boxes, and "
@@ -142,5 +141,6 @@ def _compare(before: dict[str, float], after: dict[str, float], source: str) -> 
         logger.info(f"  {name:<7}" + "  ".join(f"{x} {metrics[x]:.2f}" for x in HEADLINE))
     if after["AP"] < before["AP"]:
         logger.warning(
-            f"Refining made these boxes worse, by {before['AP'] - after['AP']:.2f} AP. Keep the originals."
+            f"Refining made these boxes worse, by {before['AP'] - after['AP']:.2f} AP. "
+            "Keep the originals."
         )

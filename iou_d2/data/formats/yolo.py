@@ -40,7 +40,9 @@ class YoloLabels(Labels):
 
     @cached_property
     def content(self) -> dict[str, list[dict]]:  # type: ignore[override]
-        faults, images, annotations = Faults(self.source), [], []
+        faults = Faults(self.source)
+        images: list[dict] = []
+        annotations: list[dict] = []
 
         def read(image: dict) -> None:
             path = self.locate(image["file_name"])
@@ -147,11 +149,12 @@ def find_yolo(
             splits[split_named_in(image.parent.relative_to(index.root))].append(image)  # type: ignore[index]
 
     pairs = _pairs(root, files, index)
+
+    def paired(images: list[Path]) -> dict[Path, Path | None]:
+        return {x: pairs.get(x) if x.is_relative_to(index.root) else _beside(x) for x in images}
+
     return [
-        YoloLabels(
-            root, split, {x: pairs.get(x) if x.is_relative_to(index.root) else _beside(x) for x in images}, names,
-            "kpt_shape" in settings, index.root,
-        )
+        YoloLabels(root, split, paired(images), names, "kpt_shape" in settings, index.root)
         for split, images in splits.items()
         if images
     ]  # fmt: skip

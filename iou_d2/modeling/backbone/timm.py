@@ -70,8 +70,8 @@ class TimmBackbone(Backbone):
             weights = list(self.model.parameters())
 
             def reached(outputs: list[Tensor]) -> list[bool]:
-                total = sum(x.sum() for x in outputs)
-                grads = torch.autograd.grad(total, weights, retain_graph=True, allow_unused=True)
+                sums = [x.sum() for x in outputs]
+                grads = torch.autograd.grad(sums, weights, retain_graph=True, allow_unused=True)
                 return [x is not None for x in grads]
 
             strides = self.model.feature_info.reduction()
@@ -102,7 +102,8 @@ class TimmBackbone(Backbone):
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         x = (x.flip(1) if self.flips else x) * self.gain + self.offset
         outputs = {}
-        for name, norm, y in zip(self.out_features, self.norms, self.model(x), strict=True):
+        norms: list[Any] = list(self.norms)
+        for name, norm, y in zip(self.out_features, norms, self.model(x), strict=True):
             y = y if self.channels_last else y.permute(0, 2, 3, 1)
             y = F.layer_norm(y, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
             outputs[name] = y.permute(0, 3, 1, 2)
@@ -118,7 +119,7 @@ def _create(name: str, features: list[str], pretrained: bool, options: dict[str,
         options = {"out_indices": [-1], "dynamic_img_size": True} | options
     else:
         with torch.device("meta"):
-            info = timm.create_model(name, features_only=True, **options).feature_info
+            info: Any = timm.create_model(name, features_only=True, **options).feature_info
         levels = {f"res{x['reduction'].bit_length() - 1}": k for k, x in enumerate(info.info)}
         if missing := [x for x in features if x not in levels]:
             raise ValueError(f"{name} has no map {missing[0]}, only {', '.join(levels)}")

@@ -45,8 +45,8 @@ class ZoomNetwork(nn.Module):
         self.in_features, shapes = [x for x, _ in levels], [x for _, x in levels]
         if crop_size < 1 or crop_size % shapes[-1].stride or context <= 0 or width % 16:
             raise ValueError(
-                f"crop_size must be a multiple of {shapes[-1].stride}, width one of 16, and context "
-                "positive"
+                f"crop_size must be a multiple of {shapes[-1].stride}, width one of 16, and "
+                "context positive"
             )
         fine, coarse = (crop_size // shapes[k].stride for k in (0, -1))
         self.laterals = nn.ModuleList(nn.Conv2d(x.channels, width, 1) for x in shapes)
