@@ -85,9 +85,8 @@ def open_for_evaluation(cfg: DictConfig) -> tuple[nn.Module, Dataset | None]:
     with_train = not (weights.classes or cfg.data.classes) and (
         cfg.data.train_json or cfg.data.path
     )
-    splits = (
-        assembly.read_data(cfg, "train", "val") if with_train else assembly.read_data(cfg, "val")
-    )
+    wanted: list[assembly.Split] = ["train", "val"] if with_train else ["val"]
+    splits = assembly.read_data(cfg, *wanted)
     if splits.val is None and assembly.dataset_node(cfg, "val"):
         raise UserError("evaluation needs data.val_json or data.path")
     if splits.val is None and not weights.classes:
