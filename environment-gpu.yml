@@ -6,7 +6,7 @@ channels:
 dependencies:
   - python>=3.11
   - detectron2=0.6=cuda*
-  - pytorch=2.12=cuda*  # the version that Detectron2's CUDA build was made for
+  - pytorch >=2.10 cuda*
   - cuda-version=12.9
   - torchvision
   - py-opencv=*=headless*
