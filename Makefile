@@ -20,7 +20,6 @@ lint: env
 	$(RUN) mypy
 
 bench: env
-	@test -e output/demo/run/model_final.pth || $(MAKE) demo
 	$(RUN) python -m benchmarks $(ARGS)
 
 # Needs nvcc, but neither a GPU nor a CUDA build of PyTorch.

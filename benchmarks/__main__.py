@@ -6,7 +6,10 @@ from pathlib import Path
 
 import torch
 
-CPU_SUITES = ["pooling", "suppression", "libra_pisa", "detector", "scoring", "interfaces"]
+CPU_SUITES = [
+    *("pooling", "suppression", "libra_pisa", "detector", "scoring"),
+    *("readers", "interfaces", "commands", "export"),
+]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
@@ -19,8 +22,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--run",
         type=Path,
-        default=Path("output/demo/run"),
-        help="a run with an IoU head, and its data",
+        help="a small Faster R-CNN with zoom, and its data (default: trains one on shapes)",
     )
     args = parser.parse_args()
     if unknown := set(args.suites) - {*CPU_SUITES, "gpu"}:

@@ -9,10 +9,10 @@ from detectron2.modeling.box_regression import Box2BoxTransform
 from detectron2.modeling.matcher import Matcher
 from detectron2.modeling.sampling import subsample_labels
 from detectron2.structures import Boxes, Instances
-from iou_d2.modeling.fast_layers import speed_up as use_fast_layers
-from iou_d2.modeling.samples import Matches, Samples, match
 
 from iou_d2 import modeling as m
+from iou_d2.acceleration import accelerate
+from iou_d2.modeling.sampling.matches import Matches, Samples, match
 
 from . import inputs
 from .harness import peak_memory, show, speed_up, time_mmdet, time_side_by_side
@@ -85,7 +85,7 @@ def isr_positives(images: list[dict]) -> Callable:
 
 def bfp(refine: str, backward: bool) -> Callable:
     """Channels-last, as inside our models."""
-    use_fast_layers(balance := m.BalancePyramid(channels=256, level=2, refine=refine))
+    accelerate(balance := m.BalancePyramid(channels=256, level=2, refine=refine))
     features = [x.contiguous(memory_format=torch.channels_last) for x in inputs.pyramid(2, 256, 5)]
     return inputs.with_backward(balance, features, backward)
 

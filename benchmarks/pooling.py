@@ -8,7 +8,7 @@ from torch import Tensor
 from torchvision.ops import roi_align
 
 from iou_d2.modeling import PyramidPooler
-from iou_d2.ops.pooling import boxes_to_rois, pool_pyramid
+from iou_d2.ops.pooling import boxes_to_rois, pool_pyramid, prroi_pool
 
 from . import inputs
 from .harness import peak_memory, show, speed_up, time_side_by_side
@@ -24,6 +24,21 @@ def run(_: Namespace) -> None:
     rows = [row for workload in WORKLOADS for row in _measure(*workload)]
     headers = ["boxes, bins, channels", "layout", "pass", "`roi_align` ms", "ours ms", "speed-up"]
     show("PrRoIPool", [*headers, "floor ms", "extra MiB"], rows)
+    rows = [_crops(*x) for x in [(32, 640), (32, 4000), (1000, 1344)]]
+    headers = ["boxes, image side", "`roi_align` ms", "ours ms", "speed-up"]
+    show("96 px crops of a three-channel image", headers, rows)
+
+
+def _crops(count: int, side: int) -> list[object]:
+    """As zoom takes them, from uint8. The peer is spared the conversion to float32."""
+    image = torch.randint(256, (1, side, side, 3), dtype=torch.uint8).permute(0, 3, 1, 2)
+    floats, boxes = image.float().contiguous(), [inputs.objects(count) * side / inputs.WIDTH]
+    times = time_side_by_side(
+        lambda: roi_align(floats, boxes, 96, aligned=True),
+        lambda: prroi_pool(image, boxes, 96),
+        rounds=3,
+    )
+    return [f"{count}, {side}", *times, speed_up(*times)]
 
 
 def _measure(count: int, bins: int, channels: int) -> list[list[object]]:

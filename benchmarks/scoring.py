@@ -1,17 +1,19 @@
-"""COCO's box metrics beside pycocotools, on generated results with 80 classes."""
+"""COCO's box metrics beside three other scorers, on generated results with 80 classes."""
 
 import contextlib
 import io
 import time
 from argparse import Namespace
+from importlib.util import find_spec
 
 import numpy as np
 import torch
-from iou_d2.engine.scoring import score
+from detectron2.evaluation.fast_eval_api import COCOeval_opt
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from iou_d2.data.dataset import Dataset
+from iou_d2.evaluation.scoring import score
 
 from . import inputs
 from .harness import in_new_process, peak_memory, show, speed_up
@@ -40,7 +42,16 @@ def _image(image_id: int) -> tuple[list[dict], list[dict]]:
     return rows(objects, classes), rows(boxes, labels)
 
 
-def measure(count: int, ours: bool) -> tuple[float, float, list[float]]:
+def _peer(name: str) -> tuple[type, type]:
+    if name == "faster-coco-eval":
+        import faster_coco_eval
+
+        return faster_coco_eval.COCO, faster_coco_eval.COCOeval_faster
+    return COCO, COCOeval if name == "pycocotools" else COCOeval_opt
+
+
+def measure(count: int, scorer: str) -> tuple[float, float, list[float]]:
+    labels_class, evaluator_class = _peer(scorer)
     torch.manual_seed(0)
     np.random.seed(0)
     objects, detections = zip(*map(_image, range(count)), strict=True)
@@ -52,7 +63,7 @@ def measure(count: int, ours: bool) -> tuple[float, float, list[float]]:
         numbers.extend(summary[name] / 100 for name in ("AP", "AP50", "AP75", "APs", "APm", "APl"))
 
     def with_peer() -> None:
-        truth, annotations = COCO(), [x for image in objects for x in image]
+        truth, annotations = labels_class(), [x for image in objects for x in image]
         truth.dataset = {
             "info": {},
             "images": [{"id": k} for k in range(count)],
@@ -60,7 +71,7 @@ def measure(count: int, ours: bool) -> tuple[float, float, list[float]]:
             "categories": categories,
         }
         truth.createIndex()
-        evaluator = COCOeval(
+        evaluator = evaluator_class(
             truth, truth.loadRes([x for image in detections for x in image]), "bbox"
         )
         evaluator.evaluate()
@@ -70,28 +81,23 @@ def measure(count: int, ours: bool) -> tuple[float, float, list[float]]:
 
     start = time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()):
-        memory = peak_memory(with_ours if ours else with_peer)
+        memory = peak_memory(with_ours if scorer == "ours" else with_peer)
     return time.perf_counter() - start, round(memory), numbers
 
 
 def run(_: Namespace) -> None:
+    peers = [
+        "pycocotools",
+        "COCOeval_opt",
+        *["faster-coco-eval"] * bool(find_spec("faster_coco_eval")),
+    ]
     rows = []
     for count in (200, 5000):
-        peer, ours = (in_new_process(measure, count, side) for side in (False, True))
-        gap = np.abs(np.subtract(peer[2], ours[2])).max()
-        rows.append(
-            [
-                count,
-                peer[0],
-                ours[0],
-                speed_up(peer[0], ours[0], 3),
-                peer[1],
-                ours[1],
-                "yes" if gap < 1e-12 else "no",
-            ]
-        )
-    show(
-        "Scoring",
-        ["images", "pycocotools s", "ours s", "speed-up", "its MiB", "our MiB", "same numbers"],
-        rows,
-    )
+        seconds, memory, numbers = in_new_process(measure, count, "ours")
+        for name in peers:
+            peer = in_new_process(measure, count, name)
+            same = "yes" if np.abs(np.subtract(peer[2], numbers)).max() < 1e-12 else "no"
+            ratio = speed_up(peer[0], seconds, 1)
+            rows.append([count, name, peer[0], seconds, ratio, peer[1], memory, same])
+    headers = ["images", "peer", "its s", "our s", "speed-up", "its MiB", "our MiB", "same numbers"]
+    show("Scoring", headers, rows)

@@ -13,7 +13,8 @@ from torch import nn
 def stock_model(cfg: DictConfig) -> nn.Module:
     model = deepcopy(cfg).model
     model._target_ = GeneralizedRCNN
-    model.pop("freeze_detector", None)
+    for key in ("freeze_detector", "zoom"):
+        model.pop(key, None)
     model.proposal_generator._target_ = RPN
     model.roi_heads._target_ = StandardROIHeads
     model.roi_heads.box_pooler.update(_target_=ROIPooler, pooler_type="ROIAlignV2")

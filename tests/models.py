@@ -48,7 +48,7 @@ def _tiny_config(kind):
         cfg.model.backbone.top_block.in_channels = 40
         cfg.model.head.conv_dims = [16]
         cfg.model.update(
-            test_score_thresh=0.01, test_topk_candidates=20, max_detections_per_image=10
+            test_score_thresh=0.001, test_topk_candidates=20, max_detections_per_image=10
         )
         return cfg
     cfg.model.proposal_generator.post_nms_topk = [60, 20]

@@ -85,8 +85,10 @@ def test_a_model_that_detects_nothing(shapes, tmp_path, kind):
 
 
 def test_a_trained_run_needs_only_onnx_runtime(zoom_run, shapes, tmp_path):
-    session = exported(zoom_run, tmp_path / "a.onnx", "--score-thresh", 0.3)
-    predictor, counts = Predictor(zoom_run, score_thresh=0.3), set()
+    # This tiny RPN gives all background one score, and the two sides break that tie differently.
+    few = "model.proposal_generator.post_nms_topk=[60,3]"
+    session = exported(zoom_run, tmp_path / "a.onnx", "--score-thresh", 0.3, "--set", few)
+    predictor, counts = Predictor(zoom_run, score_thresh=0.3, overrides=[few]), set()
     for image in [*pictures(shapes, 96), np.full((96, 99, 3), 100, np.uint8)]:
         assert_same(got := session(image), predictor(image)["instances"])
         counts.add(len(got["scores"]))

@@ -197,3 +197,23 @@ def test_refine_refuses_to_overwrite_and_needs_an_iou_head(
     assert refine(base_run, given, shapes, tmp_path / "out.json") == 1
     assert "IoU head" in capsys.readouterr().err
     assert runs.read(given) == runs.read(shapes / "val.json")
+
+
+def test_predict_reads_a_video_frame_by_frame(base_run, shapes, tmp_path):
+    frames = [cv2.imread(str(x)) for x in sorted(shapes.glob("val_*.png"))[:3]]
+    video, size = tmp_path / "clip.avi", frames[0].shape[1::-1]
+    writer = cv2.VideoWriter(str(video), cv2.VideoWriter.fourcc(*"MJPG"), 5, size)
+    for frame in frames:
+        writer.write(cv2.resize(frame, size))
+    writer.release()
+    output = tmp_path / "found"
+    options = ["--output", output, "--yolo", "--pictures", "--score-thresh", 0.1]
+    assert main(["predict", *map(str, [base_run, video, *options])]) == 0
+    predictor, reader = Predictor(base_run, score_thresh=0.1), cv2.VideoCapture(str(video))
+    for k in range(3):
+        expected = predictor(reader.read()[1])["instances"].scores.tolist()
+        assert expected
+        scores = [x["score"] for x in runs.results(output) if x["frame"] == k]
+        assert scores == pytest.approx(expected, abs=1e-4)
+        assert len((output / f"labels/clip_{k:06d}.txt").read_text().splitlines()) == len(expected)
+    assert cv2.VideoCapture(str(output / "pictures/clip.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == 3

@@ -4,13 +4,19 @@ Never regenerate these files. If a change breaks them, it needs a new format ver
 migration.
 """
 
+import shutil
 from pathlib import Path
 
+import cv2
 import pytest
+import runs
 import torch
 
+from iou_d2 import Predictor
+from iou_d2.cli.main import main
 from iou_d2.config import build, load_config
 from iou_d2.errors import UserError
+from iou_d2.nodes import without_downloads
 
 SAVED = sorted((Path(__file__).parent / "saved").glob("*.yaml"))
 
@@ -19,7 +25,7 @@ SAVED = sorted((Path(__file__).parent / "saved").glob("*.yaml"))
 def test_a_saved_config_still_builds_the_model_that_its_checkpoint_fits(path):
     cfg = load_config(path)
     with torch.device("meta"):
-        model = build(cfg, "model")
+        model = build(cfg, "model", **without_downloads(cfg.model))
     shapes = {f"{k} {list(v.shape)}" for k, v in model.state_dict().items() if "bottom_up" not in k}
     assert shapes == set(path.with_suffix(".txt").read_text().splitlines())
     assert build(cfg, "dataloader.train.mapper").is_train
@@ -27,8 +33,25 @@ def test_a_saved_config_still_builds_the_model_that_its_checkpoint_fits(path):
     assert build(cfg, "optimizer", **{"params.model": model}).defaults["lr"] == 7e-4
 
 
+def test_a_run_of_version_1_predicts_the_same_boxes_and_resumes(shapes, tmp_path):
+    """It was trained on the `shapes`, and its results are its own last evaluation."""
+    run = shutil.copytree(SAVED[0].with_name("run_v1"), tmp_path / "run")
+    wanted = [x for x in runs.results(run) if x["file_name"] == "val_0001.png"]
+    found = Predictor(run)(cv2.imread(str(shapes / "val_0001.png")))["instances"]
+    boxes = torch.tensor([x["bbox"] for x in wanted])
+    boxes[:, 2:] += boxes[:, :2]
+    assert len(boxes) > 3
+    torch.testing.assert_close(found.pred_boxes.tensor, boxes, rtol=0, atol=0.02)
+    assert found.pred_ious.tolist() == pytest.approx([x["pred_iou"] for x in wanted], abs=1e-3)
+
+    data = [f"data.{split}_json={shapes / split}.json" for split in ("train", "val")]
+    resume = ["--config-file", str(run / "config.yaml"), "--resume", "train.max_iter=42"]
+    assert main(["train", *resume, *data, "train.log_period=1"]) == 0
+    assert {x["iteration"] for x in runs.history(run) if "total_loss" in x} == {40, 41}
+
+
 def test_a_newer_config_is_refused(tmp_path):
-    text = SAVED[0].read_text().replace("format_version: 1", "format_version: 99")
+    text = SAVED[0].read_text().replace("format_version: 2", "format_version: 99")
     (tmp_path / "config.yaml").write_text(text)
     with pytest.raises(UserError, match="newer iou_d2"):
         load_config(tmp_path / "config.yaml")

@@ -1,5 +1,7 @@
 """Cascade R-CNN and its baselines, and how often the training step waits for the device."""
 
+import math
+
 import pytest
 import torch
 from detectron2.structures import Boxes, Instances, pairwise_iou
@@ -8,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from iou_d2.config import build
+from iou_d2.modeling.boxes import iou
 
 
 def by_hand(heads, features, boxes, size, stages):
@@ -52,6 +55,33 @@ def test_candidates(methods, test_stage, stages, scored):
     (candidates,) = heads.candidates(features, [proposals])
     assert_close(candidates.scores, (sum(probs[k] for k in scored) / len(scored)).flatten())
     assert_close(candidates.pred_boxes.tensor, boxes.reshape(-1, 4))
+
+
+@torch.no_grad()
+def test_the_papers_ensemble_scores_the_last_stages_input_boxes():
+    model = tiny_model(methods="cascade").eval()
+    heads = model.roi_heads
+    heads.test_on_last_boxes = True
+    for stage in heads.stages:
+        stage.predictor.bbox_pred.weight *= 300
+        stage.predictor.cls_score.weight *= 30
+        stage.predictor.test_score_thresh = 0
+    images, features = model.features(make_batch()[:1])
+    (proposals,), _ = model.proposal_generator(images, features)
+    size, boxes = proposals.image_size, proposals.proposal_boxes.tensor
+    seen = by_hand(heads, features, boxes, size, [0, 1])[1][:, 0]
+    probs = [by_hand(heads, features, seen, size, [k])[0][0] for k in range(3)]
+    (candidates,) = heads.candidates(features, [proposals])
+    assert_close(candidates.scores, (sum(probs) / 3).flatten())
+
+
+def test_a_cascade_scales_the_gradient_into_the_features_unless_told_not_to():
+    model, batch, grads = tiny_model(methods="cascade"), make_batch(), []
+    for model.roi_heads.scale_gradient in (True, False):
+        loss = sum(x for name, x in losses_of(model, batch).items() if "stage" in name)
+        weights = [model.backbone.fpn_output2.weight, model.roi_heads.box_head[0].fc1.weight]
+        grads.append(torch.autograd.grad(loss, weights))
+    assert_close([3 * grads[0][0], grads[0][1]], list(grads[1]))
 
 
 def test_each_stage_has_its_threshold_delta_weights_and_loss_weight():
@@ -107,6 +137,28 @@ def test_the_rpn_caps_its_negatives():
     positives, negatives, _ = rpn.draw(anchors, target)
     assert len(negatives) == int(1.5 * len(positives)) < 128 - len(positives)
     assert len(rpn.draw(anchors, target[:0])[1]) == 1
+
+
+def test_a_capped_rpn_averages_over_the_anchors_that_it_drew():
+    model = tiny_model()
+    model.proposal_generator.negatives_per_positive = 1.5
+    for parameter in model.proposal_generator.rpn_head.objectness_logits.parameters():
+        parameter.data.zero_()
+    assert losses_of(model, make_batch())["loss_rpn_cls"].item() == pytest.approx(math.log(2))
+
+
+def test_the_rpn_retries_after_running_out_of_memory(monkeypatch):
+    model, batch = tiny_model(), make_batch()
+    expected, errors = losses_of(model, batch), [RuntimeError("CUDA out of memory. ")]
+
+    def failing_once(*boxes):
+        if errors:
+            raise errors.pop()
+        return iou(*boxes)
+
+    monkeypatch.setattr("iou_d2.modeling.proposal_generator.rpn.iou", failing_once)
+    assert_close(losses_of(model, batch), expected)
+    assert not errors
 
 
 class Calls(TorchDispatchMode):

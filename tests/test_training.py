@@ -73,13 +73,20 @@ def test_evaluating_a_moved_run_repeats_it_and_leaves_it_alone(iou_run, tmp_path
 
 
 def test_bfloat16_inference_stays_close(plus_run, tmp_path):
-    half = evaluate(plus_run, tmp_path, "train.amp.inference=True")
-    assert runs.results(half) != runs.results(plus_run)
-    best = [max(runs.results(x), key=lambda result: result["score"]) for x in (half, plus_run)]
-    assert best[0]["score"] == pytest.approx(best[1]["score"], abs=0.03)
-    assert runs.metrics(half)["bbox/AP"] == pytest.approx(
-        runs.metrics(plus_run)["bbox/AP"], rel=0.3
-    )
+    """Box by box, as AP on a few images jumps whenever two scores swap."""
+    half = runs.results(evaluate(plus_run, tmp_path, "train.amp.inference=True"))
+    full = runs.results(plus_run)
+    assert half != full
+    shifts, changes = [], []
+    for x in sorted(full, key=lambda x: -x["score"])[:20]:
+        rivals = [y for y in half if all(y[k] == x[k] for k in ("image_id", "category_id"))]
+        distances = (torch.tensor([y["bbox"] for y in rivals]) - torch.tensor(x["bbox"])).abs()
+        shift, nearest = distances.amax(1).min(0)
+        shifts.append(shift.item())
+        changes.append(abs(rivals[nearest]["score"] - x["score"]))
+    # NMS may choose another of two near-equal boxes, so a few can differ by more.
+    assert sorted(shifts)[15] < 0.25
+    assert sorted(changes)[15] < 0.02
 
 
 def test_the_seed_decides_the_weights(train, tmp_path):
@@ -249,3 +256,19 @@ def test_two_processes_of_which_one_sees_only_empty_images(train, base_run, shap
         scores = [[x["score"] for x in runs.results(folder)] for folder in (shared, alone)]
         assert scores[0] == pytest.approx(scores[1], abs=1e-3)
         assert len(scores[0]) > 8
+
+
+@pytest.mark.parametrize(("device", "backend"), [("cpu", "gloo"), ("cuda", "nccl")])
+def test_the_process_group_follows_the_device_and_waits_as_long_as_detectron2s(
+    train, tmp_path, monkeypatch, device, backend
+):
+    def joined(name, *, timeout, **_):
+        raise SystemExit(f"{name} {timeout}")
+
+    for key, value in {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "RANK": 0, "LOCAL_RANK": 0}.items():
+        monkeypatch.setenv(key, str(value))
+    for name, answer in {"is_available": True, "current_device": 0, "set_device": None}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    monkeypatch.setattr(torch.distributed, "init_process_group", joined)
+    with pytest.raises(SystemExit, match=f"{backend} 0:30:00"):
+        train(tmp_path, f"train.device={device}")

@@ -23,7 +23,7 @@ def accelerate(model: nn.Module) -> nn.Module:
     """
     use_our_poolers(model)
     if next(model.parameters()).is_cpu:
-        _keep_freed_memory()
+        keep_freed_memory()
         for module in model.modules():
             _swap_for_cpu(module)
     # Activations follow the weights' layout. Deformable kernels refuse any but the stock one.
@@ -67,7 +67,7 @@ def _swap_for_cpu(module: nn.Module) -> None:
         module.__class__ = layers.OneDnnLinear
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Stops glibc from unmapping each large tensor, only to fault it in again at the next layer."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4
