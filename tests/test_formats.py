@@ -241,6 +241,28 @@ def test_a_label_file_that_names_another_unlabelled_image_is_refused(sources, tm
         read(tmp_path)
 
 
+@pytest.mark.parametrize("key", ["path", "train_json"])
+def test_names_that_look_the_same_are_the_same(tmp_path, key):
+    cv2.imwrite(str(tmp_path / "caf\u00e9.png"), np.zeros((9, 9, 3), np.uint8))
+    content = {
+        "images": [{"id": 1, "file_name": "cafe\u0301.png"}],
+        "annotations": [{"image_id": 1, "category_id": 1, "bbox": [1, 2, 3, 4]}],
+        "categories": [{"id": 1, "name": "gru\u0308ne\u00a0Kro\u0308te"}],
+    }
+    data = DATA | {key: str(runs.write(tmp_path / "train.json", content))}
+    dataset = read_splits(data, {"train": ""}).train
+    assert dataset[0]["file_name"] == str(tmp_path / "caf\u00e9.png")
+    assert dataset.categories[0]["name"] == "gr\u00fcne Kr\u00f6te"
+
+
+@pytest.mark.parametrize(("newline", "encoding"), [("\r", "utf-8"), ("\r\n", "utf-16")])
+def test_a_description_is_found_however_it_was_saved(tmp_path, newline, encoding):
+    cv2.imwrite(str(tmp_path / "a.png"), np.zeros((9, 9, 3), np.uint8))
+    put(tmp_path / "a.txt", "0 0.5 0.5 0.5 0.5")
+    (tmp_path / "data.yaml").write_bytes(f"nc: 1{newline}names: [cat]".encode(encoding))
+    assert read(tmp_path).train.categories[0]["name"] == "cat"
+
+
 def test_difficult_objects_are_neither_taught_nor_scored(sources, tmp_path):
     cvat_voc(tmp_path, *sources)
     label = tmp_path / "Annotations/val_0002.xml"

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import pycocotools.mask as rle
 from detectron2.structures import BoxMode
@@ -13,7 +14,7 @@ from tqdm import tqdm
 
 from ..errors import UserError, listing
 from .conventions import Survey, numbers, parse_box
-from .dataset import Category, Dataset
+from .dataset import Category, Dataset, tidy_name
 from .images import Header, read_header
 
 logger = logging.getLogger(__name__)
@@ -34,11 +35,19 @@ def id_key(value: Any) -> str:
 
 
 def under(image_root: Path) -> Locate:
-    return lambda name: image_root / str(name).replace("\\", "/")
+    def locate(name: object) -> Path:
+        path = image_root / (text := str(name).replace("\\", "/"))
+        # macOS writes an accent as a character of its own, and other systems do not.
+        spellings = (image_root / normalize(form, text) for form in ("NFC", "NFD"))
+        return (
+            path if text.isascii() or path.exists() else next(filter(Path.exists, spellings), path)
+        )
+
+    return locate
 
 
 def category_name(category: dict) -> str:
-    name = "" if category["name"] is None else str(category["name"]).strip()
+    name = "" if category["name"] is None else tidy_name(category["name"])
     if not name:
         raise UserError("the name is empty")
     return name

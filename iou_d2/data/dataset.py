@@ -1,6 +1,7 @@
 """A checked data set, and how its classes line up with a model's."""
 
 import hashlib
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -99,8 +100,14 @@ def class_names(categories: Sequence[Category]) -> list[str]:
     return [category["name"] for category in categories]
 
 
+def tidy_name(name: object) -> str:
+    """One spelling for class names that look the same."""
+    return " ".join(unicodedata.normalize("NFC", str(name)).split())
+
+
 def positions_among(classes: Sequence[Category], wanted: Sequence[Category]) -> list[int | None]:
     """Where each of `wanted` is, by name. Of namesakes, the one that had objects is meant."""
+    classes, wanted = ([x | {"name": tidy_name(x["name"])} for x in y] for y in (classes, wanted))
     by_name = {x["name"]: k for k, x in enumerate(classes)}
     usable = {k: x for k, x in enumerate(classes) if not x.get("unused")}
     by_name |= {x["name"]: k for k, x in usable.items()}

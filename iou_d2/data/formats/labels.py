@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
+from unicodedata import normalize
 from urllib.parse import unquote
 
 from ...errors import UserError, listing
@@ -59,7 +60,7 @@ class ImageIndex:
         self.by_name: dict[str, list[Path]] = defaultdict(list)
         self.by_stem: dict[str, list[Path]] = defaultdict(list)
         for path in self.images:
-            self.by_name[path.name].append(path)
+            self.by_name[normalize("NFC", path.name)].append(path)
             self.by_stem[path.stem].append(path)
 
     @classmethod
@@ -72,7 +73,8 @@ class ImageIndex:
         direct = near.parent.joinpath(*parts)
         if parts[0] != "/" and direct.is_file():
             return direct
-        found = self.by_name.get(parts[-1]) or self.by_name.get(unquote(parts[-1]), [])
+        name = normalize("NFC", parts[-1])
+        found = self.by_name.get(name) or self.by_name.get(unquote(name), [])
         if not found:
             return direct
         shared = [_shared(x.parts[::-1], parts[::-1]) for x in found]

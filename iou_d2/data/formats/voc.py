@@ -10,6 +10,7 @@ from ...errors import UserError
 from ...files import read_bytes, read_text
 from ..checks import WHERE, Faults, under
 from ..conventions import numbers
+from ..dataset import tidy_name
 from .labels import ImageIndex, Labels, as_parts, split_named_in
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
@@ -136,7 +137,7 @@ def _object(node: Element, origin: tuple[int, ...]) -> dict:
         box = [x1, y1, x2 - x1, y2 - y1]
         degrees = float(node.findtext("attributes/attribute[name='rotation']/value") or 0)
     return {
-        "_name": (node.findtext("name") or "").strip(),
+        "_name": tidy_name(node.findtext("name") or ""),
         "bbox": box,
         "_given": box,
         "attributes": {"rotation": degrees},

@@ -123,7 +123,12 @@ def _rewritten(line: str, entry: dict, image: dict) -> str:
 def descriptions(files: list[Path]) -> list[Path]:
     """Ultralytics' data.yaml, under any name."""
     candidates = (x for x in files if x.suffix.lower() in (".yaml", ".yml"))
-    return [x for x in candidates if re.search(rb"(?m)^(\xef\xbb\xbf)?names\s*:", read_bytes(x))]
+
+    def has_names(path: Path) -> bool:
+        text = read_bytes(path).decode("ascii", "ignore").replace("\0", "")  # as in UTF-16
+        return bool(re.search(r"(^|[\r\n])names\s*:", text))
+
+    return list(filter(has_names, candidates))
 
 
 def label_files(files: list[Path], index: ImageIndex) -> list[Path]:
