@@ -118,9 +118,9 @@ def _box_loss(cfg: DictConfig) -> DictConfig:
     return fill(slots(cfg), "box_loss", L(m.BoxLoss)())
 
 
-@method("ohem", "trains on the negatives with the highest loss", two_stage_only=True)
+@method("ohem", "trains on the boxes with the highest loss", two_stage_only=True)
 def _ohem(cfg: DictConfig) -> None:
-    mining = L(m.HighestLoss)(positives=False, quotas=True, box_loss=False, nms_thresh=None)
+    mining = L(m.HighestLoss)(positives=True, quotas=False, box_loss=True, nms_thresh=0.7)
     fill(_sampler(cfg), "priority", mining)
 
 
