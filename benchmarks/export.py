@@ -1,14 +1,15 @@
 """Our ONNX export beside Detectron2's own, in ONNX Runtime, and the AP that each keeps."""
 
 import io
+import sys
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
+from types import ModuleType
 
 import numpy as np
 import onnxruntime
 import torch
-from detectron2.export import TracingAdapter
 from detectron2.structures import Boxes, Instances
 
 from iou_d2 import Predictor
@@ -45,6 +46,9 @@ def _ours(predictor: Predictor, int8: bool) -> Detect:
 
 def _stock(predictor: Predictor, example: np.ndarray) -> Detect:
     """As Detectron2's export script traces it, which leaves both resizings to the caller."""
+    # In Detectron2 0.6 this module needs Caffe2, which tracing does not.
+    sys.modules.setdefault("detectron2.export.api", ModuleType("api"))
+    from detectron2.export import TracingAdapter
 
     def infer(model: torch.nn.Module, inputs: list[dict]) -> list[dict]:
         return [{"instances": model.inference(inputs, do_postprocess=False)[0]}]

@@ -77,6 +77,7 @@ def _rows(folder: Path, count: int) -> list[list[object]]:
 
 def run(_: Namespace) -> None:
     logging.disable()
+    np.str = str  # which Detectron2 0.6's VOC reader still uses
     rows = []
     for count in (500, 20000):
         with tempfile.TemporaryDirectory() as folder:
