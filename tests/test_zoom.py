@@ -202,7 +202,7 @@ def test_audit_finds_loose_labels_and_corrects_only_those(shapes, tmp_path, caps
         "--output",
         str(tmp_path / "out"),
         "--flag-above",
-        "0.15",
+        "0.1",
         *ZOOM_SETTINGS,
     ]
     assert main(command) == 0

@@ -80,11 +80,12 @@ def audit(
         outputs.write(output / "corrected" / name, content)
     outputs.write_json(listing, [_row(x, k, k <= len(flagged)) for k, x in enumerate(findings, 1)])
     total = len(boxes.entries())
-    summary = (
-        f"{len(flagged)} of {total} boxes in {dataset.source} look loose. {total - len(findings)} "
-        "could not be judged: crowds, polygons, rotated or thin boxes, and classes that only "
-        "one half of the images has."
-    )
+    summary = f"{len(flagged)} of {total} boxes in {dataset.source} look loose."
+    if total > len(findings):
+        summary += (
+            f" {total - len(findings)} could not be judged: crowds, polygons, rotated or thin "
+            "boxes, and classes that only one half of the images has."
+        )
     outputs.write(
         report, _page(summary, findings[:shown], len(flagged), levels), keep_earlier=False
     )
@@ -129,22 +130,19 @@ def _trained(
 
 
 def _judge(refiner: Refiner, path: Path, image: np.ndarray, entries: list) -> list[Finding]:
-    """Two steps, as one may not bring a very loose box all the way."""
-    given, names = corners(entries), [x.name for x in entries]
-    first = refiner(image, given, names)
-    second = refiner(image, first.pred_boxes, names)
-    overlaps = iou(torch.from_numpy(given).float(), second.pred_boxes.tensor)
-    # A box is as loose as the proposal is sure to be better than it.
-    looseness = (1 - overlaps) * second.pred_ious
-    columns = [
-        x.tolist() for x in (given, second.pred_boxes.tensor, first.given_ious, second.pred_ious)
-    ]
+    given = corners(entries)
+    seen = refiner(image, given, [x.name for x in entries])
+    overlaps = iou(torch.from_numpy(given).float(), seen.pred_boxes.tensor)
+    # How far a sure proposal is from the label, and how much better it is judged to be. Distance
+    # alone would flag good labels of objects that the model finds hard.
+    looseness = (seen.pred_ious * (1 - overlaps) + seen.pred_ious - seen.given_ious) / 2
+    columns = [x.tolist() for x in (given, seen.pred_boxes.tensor, seen.given_ious, seen.pred_ious)]
     return [
         Finding(
             Move(path, entry, *(x[k] for x in columns)), overlaps[k].item(), looseness[k].item()
         )
         for k, entry in enumerate(entries)
-        if first.moved[k]
+        if seen.moved[k]
     ]
 
 
