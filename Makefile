@@ -12,7 +12,7 @@ demo: env
 	@$(RUN) iou-d2 demo --output output/demo
 
 test: lint
-	$(RUN) pytest -q
+	$(RUN) OMP_NUM_THREADS=1 pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: env
 	$(RUN) ruff check .

@@ -26,5 +26,6 @@ dependencies:
   - pip
   # Checks
   - pytest
+  - pytest-xdist
   - ruff
   - mypy

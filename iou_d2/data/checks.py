@@ -37,11 +37,11 @@ def id_key(value: Any) -> str:
 def under(image_root: Path) -> Locate:
     def locate(name: object) -> Path:
         path = image_root / (text := str(name).replace("\\", "/"))
+        if text.isascii() or path.exists():
+            return path
         # macOS writes an accent as a character of its own, and other systems do not.
-        spellings = (image_root / normalize(form, text) for form in ("NFC", "NFD"))
-        return (
-            path if text.isascii() or path.exists() else next(filter(Path.exists, spellings), path)
-        )
+        spellings = [image_root / normalize("NFC", text), image_root / normalize("NFD", text)]
+        return next(filter(Path.exists, spellings), path)
 
     return locate
 
