@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from iou_d2.analysis.diagnosis import Diagnosis
-from iou_d2.analysis.verdict import progress
+from iou_d2.analysis.verdict import progress, verdict
 from iou_d2.cli.main import main
 from iou_d2.config import load_config, recipe
 from iou_d2.data.dataset import Dataset
@@ -115,6 +115,18 @@ def test_convergence(last_losses, converged):
     losses = [5, 3, 2, 1.2, 1.0, 1.0, *last_losses]
     history = [{"iteration": 10 * k, "total_loss": x} for k, x in enumerate(losses)]
     assert progress(history)["converged"] == converged
+
+
+@pytest.mark.parametrize(("ap", "command"), [(60, "train"), (99.5, "predict")])
+def test_longer_training_is_advised_only_if_there_is_ap_to_gain(tmp_path, ap, command):
+    numbers = {
+        "metrics": {"this model": {"AP": ap}},
+        "ap_lost": {"loose boxes": 100 - ap, "misses": 0},
+        "suggested": {"threshold": 0.5, "precision": 90, "recall": 90},
+        "converged": False,
+        "convergence": "",
+    }
+    assert verdict(numbers, load_config("auto.py"), tmp_path)["command"].split()[1] == command
 
 
 def test_the_verdicts_command_runs(train, tmp_path):

@@ -61,6 +61,10 @@ def _next_step(cause: str, numbers: dict[str, Any], cfg: DictConfig, run: Path) 
             f"train.output_dir={run}_{name}",
         ]
 
+    threshold = numbers["suggested"]["threshold"]
+    use = ["predict", run, "IMAGES", "--output", "found", "--score-thresh", threshold, "--pictures"]
+    if sum(numbers["ap_lost"].values()) < _AP_GAIN:
+        return "There is little left to gain. To use the model:", use
     labels = cfg.data.path or cfg.data.train_json
     sizes = [
         x
@@ -89,14 +93,4 @@ def _next_step(cause: str, numbers: dict[str, Any], cfg: DictConfig, run: Path) 
     advice = (
         "More labelled images like the worst ones below would help most. To use the model as it is:"
     )
-    threshold = numbers["suggested"]["threshold"]
-    return advice, [
-        "predict",
-        run,
-        "IMAGES",
-        "--output",
-        "found",
-        "--score-thresh",
-        threshold,
-        "--pictures",
-    ]
+    return advice, use
