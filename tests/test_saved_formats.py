@@ -11,6 +11,7 @@ import cv2
 import pytest
 import runs
 import torch
+from version_1 import write_checkpoint
 
 from iou_d2 import Predictor
 from iou_d2.cli.main import main
@@ -34,8 +35,9 @@ def test_a_saved_config_still_builds_the_model_that_its_checkpoint_fits(path):
 
 
 def test_a_run_of_version_1_predicts_the_same_boxes_and_resumes(shapes, tmp_path):
-    """It was trained on the `shapes`, and its results are its own last evaluation."""
+    """The results are those that version 1 gave for these weights on the `shapes`."""
     run = shutil.copytree(SAVED[0].with_name("run_v1"), tmp_path / "run")
+    write_checkpoint(run)
     wanted = [x for x in runs.results(run) if x["file_name"] == "val_0001.png"]
     found = Predictor(run)(cv2.imread(str(shapes / "val_0001.png")))["instances"]
     boxes = torch.tensor([x["bbox"] for x in wanted])
