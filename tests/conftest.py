@@ -3,6 +3,7 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 
+import cv2
 import pytest
 import torch
 from models import tiny_config, tiny_zoom_overrides
@@ -75,6 +76,11 @@ def shapes(tmp_path_factory):
     generate(folder, "train", 64, seed=0, side=64)
     generate(folder, "val", 8, seed=1, side=64)
     return folder
+
+
+@pytest.fixture
+def image(shapes):
+    return cv2.imread(str(shapes / "val_0001.png"))
 
 
 @pytest.fixture(scope="session")

@@ -20,11 +20,6 @@ def predictor(iou_run):
     return Predictor(iou_run)
 
 
-@pytest.fixture
-def image(shapes):
-    return cv2.imread(str(shapes / "val_0001.png"))
-
-
 def corners(box):
     return [box[0], box[1], box[0] + box[2], box[1] + box[3]]
 

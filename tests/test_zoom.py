@@ -1,6 +1,5 @@
 import shutil
 
-import cv2
 import numpy as np
 import oracles
 import pytest
@@ -24,11 +23,6 @@ from iou_d2.modeling.zoom.rescoring import Moved
 @pytest.fixture(scope="module")
 def refiner(refiner_run):
     return Refiner(refiner_run)
-
-
-@pytest.fixture
-def image(shapes):
-    return cv2.imread(str(shapes / "val_0001.png"))
 
 
 def loosened(content, noise, seed=0):

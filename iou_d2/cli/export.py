@@ -5,14 +5,14 @@ import logging
 from pathlib import Path
 
 from ..errors import UserError
-from .run_arguments import add_run_arguments, open_any
+from .run_arguments import add_run_arguments, add_threshold_argument, open_any
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser)
     add = parser.add_argument
     add("--output", required=True, type=Path, metavar="FILE.onnx")
-    add("--score-thresh", type=float, metavar="X", help="the least score kept (default: the run's)")
+    add_threshold_argument(parser)
     add("--int8", action="store_true", help="quantise, with ranges measured on the run's images")
     add(
         "--images",

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from .console import raise_for_left_out
-from .run_arguments import add_run_arguments, run_options
+from .run_arguments import add_run_arguments, add_threshold_argument, run_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("images", nargs="+", type=Path, metavar="IMAGES", help="files, or folders to search")
     add("--output", required=True, type=Path, metavar="DIR")
-    add("--score-thresh", type=float, metavar="X", help="the least score kept (default: the run's)")
+    add_threshold_argument(parser)
     add("--yolo", action="store_true", help="also write YOLO text, into DIR/labels")
     add("--pictures", action="store_true", help="also draw the detections, into DIR/pictures")
     add(

@@ -39,6 +39,12 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     add_import_argument(parser)
 
 
+def add_threshold_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--score-thresh", type=float, metavar="X", help="the least score kept (default: the run's)"
+    )
+
+
 def run_options(args: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments of `Predictor` and `Refiner`."""
     import_all(args.imports)
