@@ -3,6 +3,7 @@
 from copy import deepcopy
 
 import pytest
+import timm
 import torch
 from detectron2.layers import Conv2d, DeformConv, FrozenBatchNorm2d
 from models import tiny_model
@@ -12,6 +13,7 @@ from torch.testing import assert_close
 
 from iou_d2.acceleration import accelerate
 from iou_d2.ops.convolution import winograd_conv2d, winograd_weights
+from iou_d2.ops.rows import BiasGelu, RowNorm
 
 ISAS = ["baseline", "avx2", "avx512"]
 
@@ -69,6 +71,65 @@ def test_depthwise_gradients(monkeypatch, isa, bfloat16, size, shape):
         got, torch.autograd.grad(stock(x), [x, *stock.parameters()], pull), strict=True
     ):
         assert_close(ours, wanted, rtol=0, atol=(2e-2 if bfloat16 else 1e-5) * wanted.abs().max())
+
+
+def check_against_float64(ours, oracle, x, *parameters):
+    """The result and every gradient, to the precision of `x`."""
+    pull = torch.randn(x.shape).to(x.dtype)
+    sides = []
+    for function, cast in ((ours, torch.clone), (oracle, torch.Tensor.double)):
+        inputs = [cast(y).requires_grad_() for y in (x, *parameters)]
+        result = function(*inputs)
+        sides.append([result, *torch.autograd.grad(result, inputs, cast(pull))])
+    precision = 1e-2 if x.dtype == torch.bfloat16 else 1e-5
+    for got, wanted in zip(*sides, strict=True):
+        assert_close(got.double(), wanted, rtol=precision, atol=precision * max(len(x), 1) ** 0.5)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rows", [0, 1, 600])
+def test_gelu_and_layer_norm(monkeypatch, isa, dtype, rows):
+    monkeypatch.setenv("IOU_D2_CPU", isa)
+    x = (5 * torch.randn(rows, 48)).to(dtype)
+    check_against_float64(BiasGelu.apply, lambda x, b: F.gelu(x + b), x, torch.randn(48))
+    check_against_float64(
+        lambda *xs: RowNorm.apply(*xs, 0.1),
+        lambda x, *xs: F.layer_norm(x, [40], *xs, 0.1),
+        x[:, :40] + 30,
+        *torch.randn(2, 40),
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_gelu_passes_on_what_is_huge_or_not_a_number(dtype):
+    x = torch.tensor([[torch.nan, torch.inf, 1e30, 0.0] * 4], dtype=dtype)
+    assert_close(BiasGelu.apply(x, torch.zeros(16)), x, equal_nan=True)
+
+
+@pytest.mark.parametrize("bfloat16", [False, True])
+@pytest.mark.parametrize(
+    ("options", "fused"),
+    [
+        ({"conv_mlp": True}, True),
+        ({"conv_mlp": False}, True),
+        ({"act_layer": "gelu_tanh"}, False),
+        ({"use_grn": True}, False),
+    ],
+)
+def test_a_fast_convnext_gives_the_same_results_and_gradients(bfloat16, options, fused):
+    stock = timm.create_model("test_convnext", ls_init_value=0.5, **{"act_layer": "gelu"} | options)
+    for weight in stock.parameters():
+        weight.data += 0.05 * torch.randn_like(weight)
+    fast, x = accelerate(deepcopy(stock)), torch.randn(2, 3, 64, 96)
+    with torch.autocast("cpu", enabled=bfloat16):
+        output, ran = kernels_run(lambda: fast.forward_features(x).float())
+    assert ("iou_d2::bias_gelu" in ran) == fused
+    pull, sides = torch.randn(output.shape), []
+    for model, y in ((fast, output), (stock, stock.forward_features(x))):
+        sides.append([y, *torch.autograd.grad(y, list(model.stages.parameters()), pull)])
+    for got, wanted in zip(*sides, strict=True):
+        assert (got - wanted).norm() < (5e-2 if bfloat16 else 1e-5) * wanted.norm()
 
 
 def test_bfloat16_gradients_on_a_single_column():

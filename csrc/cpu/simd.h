@@ -70,6 +70,14 @@ struct Simd {
       typename VectorOf<std::conditional_t<sizeof(Real) == 8, uint64_t, uint32_t>, kLanes>::type;
   using Shorts = typename VectorOf<uint16_t, kLanes>::type;
 
+  // All ones where the top bit is set. GCC would compile a comparison of these wide vectors lane
+  // by lane, since it lowers it before it knows the instruction set.
+  ALWAYS_INLINE static Bits sign_mask(Bits bits) { return 0 - (bits >> (8 * sizeof(Real) - 1)); }
+
+  ALWAYS_INLINE static Vec select(Bits mask, Vec set, Vec unset) {
+    return Vec((mask & Bits(set)) | (~mask & Bits(unset)));
+  }
+
   template <class T>
   ALWAYS_INLINE static Vec load(const T* from) {
     if constexpr (std::is_same_v<T, Real>) {
@@ -85,7 +93,7 @@ struct Simd {
       } else {
         // Multiplying by 2^112 rebiases the exponent, subnormals included.
         const Bits finite = Bits(Vec((bits & 0x7fff) << 13) * 0x1p112f);
-        const Bits special = Bits((bits & 0x7c00) == 0x7c00) & 0x7f800000;
+        const Bits special = sign_mask(0x7bff - (bits & 0x7c00)) & 0x7f800000;
         return Vec(finite | special | (bits & 0x8000) << 16);
       }
     }
@@ -96,7 +104,7 @@ struct Simd {
     if constexpr (std::is_same_v<T, Real>) {
       std::memcpy(to, &value, sizeof value);
     } else if constexpr (std::is_same_v<T, c10::BFloat16>) {
-      const Bits bits = Bits(value), nan = Bits(value != value);
+      const Bits bits = Bits(value), nan = sign_mask(0x7f800000 - (bits & 0x7fffffff));
       const Bits nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
       const Shorts raw = __builtin_convertvector(nearest_even | (nan & 0x7fc0), Shorts);
       std::memcpy(static_cast<void*>(to), &raw, sizeof raw);
@@ -106,9 +114,14 @@ struct Simd {
   }
 
   ALWAYS_INLINE static Real total(Vec value) {
-    Real sum = 0;
-    for (int lane = 0; lane < kLanes; ++lane) sum += value[lane];
-    return sum;
+    if constexpr (kLanes == 2) {
+      return value[0] + value[1];
+    } else {
+      using Half = Simd<Real, Bytes / 2>;
+      typename Half::Vec halves[2];
+      std::memcpy(halves, &value, sizeof value);
+      return Half::total(halves[0] + halves[1]);
+    }
   }
 
   // to[c][r] = from[r][c] for a square of kLanes, by log2(kLanes) rounds of interleaving.

@@ -63,8 +63,14 @@ def _swap_for_cpu(module: nn.Module) -> None:
         module.__class__ = layers.SlicingStem
     elif type(module) is LastLevelP6P7:
         module.p6.__class__ = module.p7.__class__ = layers.NarrowSafeConv2d
-    elif type(module) is nn.Linear and module.weight.numel() >= 2**18 and layers.HAS_ONEDNN:
+    elif type(module) is nn.Linear and module.weight.numel() >= 2**18:
         module.__class__ = layers.OneDnnLinear
+    elif type(module) is nn.LayerNorm and layers.FastLayerNorm.suits(module):
+        module.__class__ = layers.FastLayerNorm
+    elif type(module).__module__.startswith("timm."):
+        from . import convnext
+
+        convnext.swap(module)
 
 
 def keep_freed_memory() -> None:

@@ -1,15 +1,12 @@
 """Faster equivalents of stock layers. Each keeps its parameters, their names and its results."""
 
-from typing import Any
-
 import torch
 from detectron2.layers import Conv2d, FrozenBatchNorm2d
 from detectron2.modeling.backbone import BasicStem
 from torch import Tensor, nn
 
 from ..ops.convolution import DepthwiseConvolution, winograd_conv2d, winograd_weights
-
-HAS_ONEDNN = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+from ..ops.rows import RowNorm, linear
 
 
 def _is_plain(x: Tensor) -> bool:
@@ -90,9 +87,8 @@ class DepthwiseConv2d(nn.Conv2d):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
         trains = self.weight.requires_grad and torch.is_grad_enabled()
-        if trains and _is_plain(x) and dtype in (torch.float32, torch.bfloat16):
+        if trains and _is_plain(x) and _computing_dtype(x) in (torch.float32, torch.bfloat16):
             return DepthwiseConvolution.apply(x, self.weight, self.bias)
         return super().forward(x)
 
@@ -114,35 +110,38 @@ class SlicingStem(BasicStem):
         return x.relu_()
 
 
-def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-
-
-class _OneDnnProduct(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return _onednn_linear(x, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        wants_x, wants_weight, wants_bias = ctx.needs_input_grad
-        return (
-            _onednn_linear(grad, weight.T) if wants_x else None,
-            _onednn_linear(grad.T, x.contiguous().T) if wants_weight else None,
-            grad.sum(0) if wants_bias else None,
-        )
-
-
 class OneDnnLinear(nn.Linear):
-    """Multiplies float32 through oneDNN: on AMD processors MKL is half as fast."""
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias) if _is_plain(x) else super().forward(x)
+
+
+def suits_rows(x: Tensor, norm: nn.LayerNorm) -> bool:
+    """Whether the kernels of `ops.rows` take this input, and parameters like those of `norm`."""
+    dtypes = {x.dtype, _computing_dtype(x)}
+    return (
+        _is_plain(x)
+        and dtypes <= {torch.float32, torch.bfloat16}
+        and norm.weight.dtype == torch.float32
+    )
+
+
+def _computing_dtype(x: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+
+
+def normalised(x: Tensor, norm: nn.LayerNorm) -> Tensor:
+    rows = x.contiguous().view(-1, x.shape[-1])
+    return RowNorm.apply(rows, norm.weight, norm.bias, norm.eps).view(x.shape)
+
+
+class FastLayerNorm(nn.LayerNorm):
+    @staticmethod
+    def suits(norm: nn.LayerNorm) -> bool:
+        shape = norm.normalized_shape
+        return len(shape) == 1 and shape[0] % 8 == 0 and norm.bias is not None
 
     def forward(self, x: Tensor) -> Tensor:
-        plain = _is_plain(x) and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        if plain and x.dim() == 2 and len(x) >= 8:
-            return _OneDnnProduct.apply(x, self.weight, self.bias)
-        return super().forward(x)
+        return normalised(x, self) if suits_rows(x, self) else super().forward(x)
 
 
 class NarrowSafeConv2d(nn.Conv2d):

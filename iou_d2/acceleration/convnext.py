@@ -1,0 +1,53 @@
+"""Faster equivalents of timm's ConvNeXt layers. Importing this takes timm's second."""
+
+import torch
+from timm.layers import GELU, LayerNorm2d, Mlp
+from timm.models.convnext import ConvNeXtBlock
+from torch import Tensor, nn
+
+from ..ops.rows import BiasGelu, linear
+from .layers import FastLayerNorm, normalised, suits_rows
+
+
+def swap(module: nn.Module) -> None:
+    if type(module) is LayerNorm2d and FastLayerNorm.suits(module):
+        module.__class__ = FastLayerNorm2d
+    elif type(module) is ConvNeXtBlock and FastBlock.suits(module):
+        module.__class__ = FastBlock
+
+
+class FastLayerNorm2d(LayerNorm2d):
+    def forward(self, x: Tensor) -> Tensor:
+        if not suits_rows(x, self):
+            return super().forward(x)
+        return normalised(x.permute(0, 2, 3, 1), self).permute(0, 3, 1, 2)
+
+
+class FastBlock(ConvNeXtBlock):
+    """Folds the layer scale into the weights, and the first bias into the activation."""
+
+    @staticmethod
+    def suits(block: ConvNeXtBlock) -> bool:
+        mlp = block.mlp
+        return (
+            type(mlp) is Mlp
+            and type(mlp.act) in (GELU, nn.GELU)
+            and getattr(mlp.act, "approximate", "none") == "none"
+            and type(mlp.norm) is type(block.shortcut) is type(block.drop_path) is nn.Identity
+            and not (mlp.drop1.p or mlp.drop2.p)
+            and isinstance(block.norm, nn.LayerNorm)
+            and FastLayerNorm.suits(block.norm)
+            and all(x is not None for x in (block.gamma, mlp.fc1.bias, mlp.fc2.bias))
+            and len(mlp.fc1.weight) % 16 == 0
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not suits_rows(x, self.norm):
+            return super().forward(x)
+        first, second = self.mlp.fc1, self.mlp.fc2
+        cells = self.conv_dw(x).permute(0, 2, 3, 1)
+        rows = normalised(cells, self.norm).flatten(0, 2)
+        rows = BiasGelu.apply(linear(rows, first.weight.flatten(1)), first.bias)
+        scale: torch.Tensor = self.gamma
+        rows = linear(rows, second.weight.flatten(1) * scale[:, None], second.bias * scale)
+        return x + rows.view(cells.shape).permute(0, 3, 1, 2)
