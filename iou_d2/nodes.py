@@ -88,10 +88,14 @@ def build(cfg: DictConfig, key: str, **arguments: Any) -> Any:
         raise UserError(f"cannot build `{key}` from the config: {cause}") from error
 
 
+def timm_backbones(node: DictConfig) -> list[str]:
+    """The dotted key of each, and a dot."""
+    return [key for key, x in branches(plain(node)) if "TimmBackbone" in str(x.get("_target_"))]
+
+
 def without_downloads(node: DictConfig) -> dict[str, bool]:
     """Arguments for :func:`build` that keep each timm backbone from fetching its weights."""
-    timm = (key for key, x in branches(plain(node)) if "TimmBackbone" in str(x.get("_target_")))
-    return {f"{key}pretrained": False for key in timm}
+    return {f"{key}pretrained": False for key in timm_backbones(node)}
 
 
 def output_shapes(model: DictConfig) -> dict[str, ShapeSpec]:

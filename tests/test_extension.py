@@ -482,6 +482,21 @@ def test_the_timm_adapter_gives_the_weights_their_own_normalisation():
     assert_close(seen[0], (rgb / 255 - mean) / std)
 
 
+@pytest.mark.parametrize("first", [2, 3, 4])
+@pytest.mark.parametrize("freeze_at", [0, 1, 2, 3])
+def test_timm_stages_are_frozen_whether_or_not_they_are_outputs(first, freeze_at):
+    features = [f"res{k}" for k in range(first, 6)]
+    adapter = m.TimmBackbone(
+        name="test_convnext", pretrained=False, out_features=features, freeze_at=freeze_at
+    )
+    frozen = {k.split(".")[0] for k, x in adapter.model.named_parameters() if not x.requires_grad}
+    assert frozen == {
+        x for y in [["stem_0", "stem_1"], ["stages_0"], ["stages_1"]][:freeze_at] for x in y
+    }
+    strides = {k: 64 // x.shape[2] for k, x in adapter(torch.zeros(1, 3, 64, 64)).items()}
+    assert strides == {f"res{k}": 2**k for k in range(first, 6)}
+
+
 def test_our_roi_heads_alone_in_a_stock_model():
     cfg = tiny_config(methods="cascade,pisa,iou_net")
     cfg.model._target_, cfg.model.proposal_generator._target_ = (

@@ -52,6 +52,13 @@ def test_a_run_of_version_1_predicts_the_same_boxes_and_resumes(shapes, tmp_path
     assert {x["iteration"] for x in runs.history(run) if "total_loss" in x} == {40, 41}
 
 
+def test_a_run_of_version_2_trains_the_weights_that_its_optimiser_has_state_for():
+    cfg = load_config(SAVED[0].with_name("auto_v2.yaml"))
+    trunk = build(cfg, "model.backbone.bottom_up", pretrained=False).model
+    frozen = {k.split("_")[0] for k, x in trunk.named_parameters() if not x.requires_grad}
+    assert frozen == {"stem"}
+
+
 def test_a_newer_config_is_refused(tmp_path):
     text = SAVED[0].read_text().replace("format_version: 2", "format_version: 99")
     (tmp_path / "config.yaml").write_text(text)

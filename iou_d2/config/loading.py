@@ -12,6 +12,7 @@ from ..errors import UserError
 from ..methods import apply_methods
 from ..model_zoo import get_config_file, run_config_file
 from ..nodes import as_literal
+from .migrations import migrate
 from .overrides import apply_overrides, split_pairs
 from .saving import FORMAT_VERSION, read_yaml, restore_surroundings
 from .stock import adopt_config, unread_keys
@@ -77,11 +78,7 @@ def _read(path: Path, pairs: dict[str, str]) -> DictConfig:
     if version:
         cfg.train.output_dir = as_literal(str(path.parent))  # wherever the run is now
         cfg.data.classes = None  # the checkpoint has them, and the data may have gained some
-    if version == 1:
-        cfg.data.white_levels = {"uint16": 65536}
-        for key in unread_keys(cfg):  # they were saved and ignored
-            parent, _, name = key.rpartition(".")
-            del OmegaConf.select(cfg, parent)[name]
+        migrate(cfg, version)
     return cfg
 
 

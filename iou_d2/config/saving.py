@@ -23,7 +23,7 @@ from ..errors import UserError
 from ..files import write_text
 from ..nodes import build, plain
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _PYTHON = "{}.{}".format(*sys.version_info)
 _SHAPE = ("channels", "height", "width", "stride")

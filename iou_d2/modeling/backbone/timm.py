@@ -7,7 +7,6 @@ import torch
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import Backbone
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 IMAGENET_MEAN, IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 
@@ -41,16 +40,17 @@ class TimmBackbone(Backbone):
     ) -> None:
         super().__init__()
         self.out_features, self.frozen_norms = list(out_features), frozen_norms
-        self.model = _create(name, self.out_features, pretrained, dict(options or {}))
+        # Freezing finds a stage's weights from its map, which need not be an output.
+        last_frozen = f"res{freeze_at}"
+        is_hidden = last_frozen not in out_features and "res2" <= last_frozen < max(out_features)
+        self.maps = sorted(self.out_features + [last_frozen] * is_hidden)
+        self.model = _create(name, self.maps, pretrained, dict(options or {}))
         info = self.model.feature_info
-        self.shapes = {
-            feature: ShapeSpec(channels=channels, stride=stride)
-            for feature, channels, stride in zip(
-                self.out_features, info.channels(), info.reduction(), strict=True
-            )
-        }
+        shapes = zip(self.maps, info.channels(), info.reduction(), strict=True)
+        known = {x: ShapeSpec(channels=channels, stride=stride) for x, channels, stride in shapes}
+        self.shapes = {x: known[x] for x in self.out_features}
         # Stages that feed a classifier's last norm can have outputs of any scale.
-        self.norms = nn.ModuleList(nn.LayerNorm(x) for x in info.channels())
+        self.norms = nn.ModuleList(nn.LayerNorm(x.channels) for x in self.shapes.values())
         self.channels_last = str(getattr(self.model, "output_fmt", "")).endswith("NHWC")
 
         self.flips = input_format != "RGB"
@@ -101,11 +101,9 @@ class TimmBackbone(Backbone):
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         x = (x.flip(1) if self.flips else x) * self.gain + self.offset
-        outputs = {}
-        norms: list[Any] = list(self.norms)
-        for name, norm, y in zip(self.out_features, norms, self.model(x), strict=True):
-            y = y if self.channels_last else y.permute(0, 2, 3, 1)
-            y = F.layer_norm(y, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
+        outputs, maps = {}, dict(zip(self.maps, self.model(x), strict=True))
+        for name, norm in zip(self.out_features, self.norms, strict=True):
+            y = norm(maps[name] if self.channels_last else maps[name].permute(0, 2, 3, 1))
             outputs[name] = y.permute(0, 3, 1, 2)
         return outputs
 
