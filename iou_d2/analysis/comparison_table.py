@@ -12,7 +12,8 @@ from tqdm import tqdm
 
 from ..engine import assembly
 from ..engine.hardware import inferring, mixed_dtype
-from ..engine.training import build_trainer, fit
+from ..engine.preparing import fit
+from ..engine.training import build_trainer
 from ..evaluation.evaluator import HEADLINE, to_results
 from ..nodes import build
 from . import plots

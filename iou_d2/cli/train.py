@@ -43,18 +43,13 @@ def run(args: argparse.Namespace) -> int:
         print(describe())
         return 0
     from ..engine.hardware import choose_device
-    from ..engine.launch import is_alone, launch
+    from ..engine.launch import Cluster, is_alone, launch
 
     if is_alone(args.num_gpus, args.num_machines):
         return _run_in_each_process(args)
-    return launch(
-        partial(guarded, partial(_run_in_each_process, args)),
-        per_machine=args.num_gpus,
-        machines=args.num_machines,
-        machine_rank=args.machine_rank,
-        url=args.dist_url,
-        on_gpu=choose_device(_config(args).train.device).type == "cuda",
-    )
+    on_gpu = choose_device(_config(args).train.device).type == "cuda"
+    cluster = Cluster(args.num_gpus, args.num_machines, args.machine_rank, args.dist_url, on_gpu)
+    return launch(partial(guarded, partial(_run_in_each_process, args)), cluster)
 
 
 def _config(args: argparse.Namespace) -> Any:

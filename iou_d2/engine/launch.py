@@ -5,6 +5,7 @@ import signal
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 from detectron2.engine.launch import DEFAULT_TIMEOUT
@@ -22,41 +23,33 @@ def _under_torchrun() -> bool:
     return "WORLD_SIZE" in os.environ and "LOCAL_RANK" in os.environ
 
 
-def launch(
-    job: Callable[[], int],
-    *,
-    per_machine: int,
-    machines: int,
-    machine_rank: int,
-    url: str,
-    on_gpu: bool,
-) -> int:
+class Cluster(NamedTuple):
+    per_machine: int
+    machines: int
+    machine_rank: int
+    url: str
+    on_gpu: bool
+
+
+def launch(job: Callable[[], int], cluster: Cluster) -> int:
     """Runs `job`, which must be picklable, in every process. Returns an exit status."""
     if _under_torchrun():
-        per_machine = int(os.environ["LOCAL_WORLD_SIZE"])
-        machines = int(os.environ["WORLD_SIZE"]) // per_machine
-        machine_rank = int(os.environ["RANK"]) // per_machine
-        return _join(
-            int(os.environ["LOCAL_RANK"]),
-            job,
-            per_machine,
-            machines,
-            machine_rank,
-            "env://",
-            on_gpu,
-        )
-    if per_machine < 1 or not 0 <= machine_rank < machines:
+        count = int(os.environ["LOCAL_WORLD_SIZE"])
+        machines, rank = (int(os.environ[x]) // count for x in ("WORLD_SIZE", "RANK"))
+        cluster = Cluster(count, machines, rank, "env://", cluster.on_gpu)
+        return _join(int(os.environ["LOCAL_RANK"]), job, cluster)
+    count = cluster.per_machine
+    if count < 1 or not 0 <= cluster.machine_rank < cluster.machines:
         raise UserError("--num-gpus must be at least 1, and --machine-rank below --num-machines")
-    if on_gpu and torch.cuda.device_count() < per_machine:
-        raise UserError(f"--num-gpus is {per_machine}, but there are {torch.cuda.device_count()}")
-    if url == "auto":
-        if machines > 1:
+    if cluster.on_gpu and torch.cuda.device_count() < count:
+        raise UserError(f"--num-gpus is {count}, but there are {torch.cuda.device_count()}")
+    if cluster.url == "auto":
+        if cluster.machines > 1:
             raise UserError("several machines need --dist-url tcp://HOST:PORT of the first")
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            url = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+            cluster = cluster._replace(url=f"tcp://127.0.0.1:{probe.getsockname()[1]}")
 
-    arguments = (job, per_machine, machines, machine_rank, url, on_gpu)
-    workers = torch.multiprocessing.spawn(_spawned, arguments, nprocs=per_machine, join=False)
+    workers = torch.multiprocessing.spawn(_spawned, (job, cluster), nprocs=count, join=False)
 
     def pass_on(number: int, _: object) -> None:
         for pid in workers.pids():
@@ -74,20 +67,13 @@ def launch(
     return 0
 
 
-def _spawned(local_rank: int, job: Callable[[], int], per_machine: int, *rest: object) -> None:
-    torch.set_num_threads(max(1, torch.get_num_threads() // per_machine))
-    raise SystemExit(_join(local_rank, job, per_machine, *rest))  # type: ignore[arg-type]
+def _spawned(local_rank: int, job: Callable[[], int], cluster: Cluster) -> None:
+    torch.set_num_threads(max(1, torch.get_num_threads() // cluster.per_machine))
+    raise SystemExit(_join(local_rank, job, cluster))
 
 
-def _join(
-    local_rank: int,
-    job: Callable[[], int],
-    per_machine: int,
-    machines: int,
-    machine_rank: int,
-    url: str,
-    on_gpu: bool,
-) -> int:
+def _join(local_rank: int, job: Callable[[], int], cluster: Cluster) -> int:
+    per_machine, machines, machine_rank, url, on_gpu = cluster
     if on_gpu:
         torch.cuda.set_device(local_rank)
     distributed.init_process_group(

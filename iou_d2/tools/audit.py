@@ -25,7 +25,7 @@ from ..errors import UserError
 from ..inference.refiner import Refiner
 from ..modeling.boxes import iou
 from ..outputs import Outputs
-from .moves import Move, corners, images_with_boxes, sized
+from .moves import Move, corners, images_with_boxes, moves_of, sized
 
 logger = logging.getLogger(__name__)
 
@@ -136,14 +136,8 @@ def _judge(refiner: Refiner, path: Path, image: np.ndarray, entries: list) -> li
     # How far a sure proposal is from the label, and how much better it is judged to be. Distance
     # alone would flag good labels of objects that the model finds hard.
     looseness = (seen.pred_ious * (1 - overlaps) + seen.pred_ious - seen.given_ious) / 2
-    columns = [x.tolist() for x in (given, seen.pred_boxes.tensor, seen.given_ious, seen.pred_ious)]
-    return [
-        Finding(
-            Move(path, entry, *(x[k] for x in columns)), overlaps[k].item(), looseness[k].item()
-        )
-        for k, entry in enumerate(entries)
-        if seen.moved[k]
-    ]
+    moves = moves_of(path, entries, seen)
+    return [Finding(x, overlaps[k].item(), looseness[k].item()) for k, x in moves.items()]
 
 
 def _row(finding: Finding, rank: int, flagged: bool) -> dict:

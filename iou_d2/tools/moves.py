@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from detectron2.structures import Instances
 from tqdm import tqdm
 
 from ..data.box_files import BoxFile, Entry
@@ -31,6 +32,21 @@ class Move(NamedTuple):
 def corners(entries: list[Entry]) -> np.ndarray:
     boxes = np.array([x.box for x in entries])
     return np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
+
+
+def moves_of(path: Path, entries: list[Entry], refined: Instances) -> dict[int, Move]:
+    """By their row in `refined`, the boxes that the refiner looked at."""
+    rows = refined.given_rows.tolist() if refined.has("given_rows") else range(len(entries))
+    given, columns = (
+        corners(entries),
+        (refined.pred_boxes.tensor, refined.given_ious, refined.pred_ious),
+    )
+    results = zip(rows, refined.moved.tolist(), *(x.tolist() for x in columns), strict=True)
+    return {
+        k: Move(path, entries[row], given[row].tolist(), *values)
+        for k, (row, moved, *values) in enumerate(results)
+        if moved
+    }
 
 
 def sized(box: list[float]) -> list[float]:

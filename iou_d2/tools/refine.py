@@ -14,7 +14,7 @@ from ..evaluation.scoring import score
 from ..inference.predictor import Predictor
 from ..inference.refiner import Refiner
 from ..outputs import Outputs
-from .moves import Move, corners, images_with_boxes, sized
+from .moves import Move, corners, images_with_boxes, moves_of, sized
 
 logger = logging.getLogger(__name__)
 
@@ -59,16 +59,10 @@ class Refinement:
             result = refiner.refine(image, given, [x.name for x in movable], scores)
             rows = result.given_rows.tolist() if rescore else range(len(movable))
             dropped += [movable[k] for k in set(range(len(movable))) - set(rows)]
-            columns = (result.pred_boxes.tensor, result.given_ious, result.pred_ious, result.moved)
-            for k, (row, *values, moved) in enumerate(
-                zip(rows, *(x.tolist() for x in columns), strict=True)
-            ):
-                if moved:
-                    moves.append(move := Move(path, movable[row], given[row].tolist(), *values))
-                    move.entry.fields.update(
-                        bbox=sized(move.after), pred_iou=round(move.pred_iou, 4)
-                    )
-                    move.entry.fields.update({"score": result.scores[k].item()} if rescore else {})
+            for k, move in moves_of(path, movable, result).items():
+                move.entry.fields.update(bbox=sized(move.after), pred_iou=round(move.pred_iou, 4))
+                move.entry.fields.update({"score": result.scores[k].item()} if rescore else {})
+                moves.append(move)
         self.boxes.remove(dropped)
         for path, content in self._files().items():
             self.outputs.write(path, content)
