@@ -16,7 +16,7 @@ struct Normal {
   Vec density, cumulative;
 
   ALWAYS_INLINE explicit Normal(Vec x) {
-    Vec size = Vec(Bits(x) & 0x7fffffff);
+    Vec size = S::abs(x);
     // The cap keeps subnormal numbers away.
     size = S::select(S::sign_mask(Bits(size - 10.0f)), size, Vec{} + 10.0f);
 

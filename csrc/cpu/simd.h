@@ -74,6 +74,8 @@ struct Simd {
   // by lane, since it lowers it before it knows the instruction set.
   ALWAYS_INLINE static Bits sign_mask(Bits bits) { return 0 - (bits >> (8 * sizeof(Real) - 1)); }
 
+  ALWAYS_INLINE static Vec abs(Vec value) { return Vec(Bits(value) << 1 >> 1); }
+
   ALWAYS_INLINE static Vec select(Bits mask, Vec set, Vec unset) {
     return Vec((mask & Bits(set)) | (~mask & Bits(unset)));
   }

@@ -120,12 +120,12 @@ ALWAYS_INLINE inline void write_tile(const Convolution& c, Place place, int64_t 
     for (int k = 0; k < 6; ++k) transform_output(m + k, 6);
 #pragma GCC unroll 4
     for (int k = 0; k < 4; ++k) transform_output(m + 6 * k, 1);
-    const typename S::Vec bias = S::load(c.bias + filter + lane), zero = {};
+    const typename S::Vec bias = S::load(c.bias + filter + lane);
     for (int y = 0; y < rows; ++y)
       for (int x = 0; x < columns; ++x) {
         const auto value = m[6 * y + x] + bias;
         S::store(corner + (y * c.width + x) * c.filters + filter + lane,
-                 c.relu ? (value < zero ? zero : value) : value);
+                 c.relu ? (value + S::abs(value)) * 0.5f : value);
       }
   }
 }

@@ -24,6 +24,7 @@ def accelerate(model: nn.Module) -> nn.Module:
     use_our_poolers(model)
     if next(model.parameters()).is_cpu:
         keep_freed_memory()
+        use_our_convnext(model)
         for module in model.modules():
             _swap_for_cpu(module)
     # Activations follow the weights' layout. Deformable kernels refuse any but the stock one.
@@ -52,6 +53,15 @@ def use_our_poolers(model: nn.Module) -> None:
                 setattr(parent, name, pooler)
 
 
+def use_our_convnext(model: nn.Module) -> None:
+    """Its blocks are matrix products, which also suit ONNX Runtime better than convolutions."""
+    for module in model.modules():
+        if type(module).__module__.startswith("timm."):
+            from . import convnext
+
+            convnext.swap(module)
+
+
 def _swap_for_cpu(module: nn.Module) -> None:
     if type(module) is Conv2d:
         module.__class__ = layers.FastConv2d
@@ -67,10 +77,6 @@ def _swap_for_cpu(module: nn.Module) -> None:
         module.__class__ = layers.OneDnnLinear
     elif type(module) is nn.LayerNorm and layers.FastLayerNorm.suits(module):
         module.__class__ = layers.FastLayerNorm
-    elif type(module).__module__.startswith("timm."):
-        from . import convnext
-
-        convnext.swap(module)
 
 
 def keep_freed_memory() -> None:

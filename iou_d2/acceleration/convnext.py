@@ -1,12 +1,12 @@
 """Faster equivalents of timm's ConvNeXt layers. Importing this takes timm's second."""
 
-import torch
+from typing import Any
+
 from timm.layers import GELU, LayerNorm2d, Mlp
 from timm.models.convnext import ConvNeXtBlock
 from torch import Tensor, nn
 
-from ..ops.rows import BiasGelu, linear
-from .layers import FastLayerNorm, normalised, suits_rows
+from .layers import FastLayerNorm, gelu_with_bias, normalised, product
 
 
 def swap(module: nn.Module) -> None:
@@ -18,8 +18,6 @@ def swap(module: nn.Module) -> None:
 
 class FastLayerNorm2d(LayerNorm2d):
     def forward(self, x: Tensor) -> Tensor:
-        if not suits_rows(x, self):
-            return super().forward(x)
         return normalised(x.permute(0, 2, 3, 1), self).permute(0, 3, 1, 2)
 
 
@@ -42,12 +40,9 @@ class FastBlock(ConvNeXtBlock):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        if not suits_rows(x, self.norm):
-            return super().forward(x)
         first, second = self.mlp.fc1, self.mlp.fc2
-        cells = self.conv_dw(x).permute(0, 2, 3, 1)
-        rows = normalised(cells, self.norm).flatten(0, 2)
-        rows = BiasGelu.apply(linear(rows, first.weight.flatten(1)), first.bias)
-        scale: torch.Tensor = self.gamma
-        rows = linear(rows, second.weight.flatten(1) * scale[:, None], second.bias * scale)
-        return x + rows.view(cells.shape).permute(0, 3, 1, 2)
+        scale: Any = self.gamma
+        cells = normalised(self.conv_dw(x).permute(0, 2, 3, 1), self.norm)
+        cells = gelu_with_bias(product(cells, first.weight.flatten(1)), first.bias)
+        cells = product(cells, second.weight.flatten(1) * scale[:, None], second.bias * scale)
+        return x + cells.permute(0, 3, 1, 2)

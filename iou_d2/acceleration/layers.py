@@ -4,9 +4,10 @@ import torch
 from detectron2.layers import Conv2d, FrozenBatchNorm2d
 from detectron2.modeling.backbone import BasicStem
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ..ops.convolution import DepthwiseConvolution, winograd_conv2d, winograd_weights
-from ..ops.rows import RowNorm, linear
+from ..ops.rows import BiasGelu, RowNorm, linear
 
 
 def _is_plain(x: Tensor) -> bool:
@@ -87,8 +88,9 @@ class DepthwiseConv2d(nn.Conv2d):
         )
 
     def forward(self, x: Tensor) -> Tensor:
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
         trains = self.weight.requires_grad and torch.is_grad_enabled()
-        if trains and _is_plain(x) and _computing_dtype(x) in (torch.float32, torch.bfloat16):
+        if trains and _is_plain(x) and dtype in (torch.float32, torch.bfloat16):
             return DepthwiseConvolution.apply(x, self.weight, self.bias)
         return super().forward(x)
 
@@ -110,28 +112,34 @@ class SlicingStem(BasicStem):
         return x.relu_()
 
 
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not _is_plain(x):
+        return F.linear(x, weight, bias)
+    return linear(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], len(weight))
+
+
 class OneDnnLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias) if _is_plain(x) else super().forward(x)
+        return product(x, self.weight, self.bias)
 
 
-def suits_rows(x: Tensor, norm: nn.LayerNorm) -> bool:
-    """Whether the kernels of `ops.rows` take this input, and parameters like those of `norm`."""
-    dtypes = {x.dtype, _computing_dtype(x)}
-    return (
-        _is_plain(x)
-        and dtypes <= {torch.float32, torch.bfloat16}
-        and norm.weight.dtype == torch.float32
-    )
-
-
-def _computing_dtype(x: Tensor) -> torch.dtype:
-    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+def _suits_row_kernels(x: Tensor, parameter: Tensor) -> bool:
+    is_known = x.dtype in (torch.float32, torch.bfloat16) and parameter.dtype == torch.float32
+    return is_known and _is_plain(x)
 
 
 def normalised(x: Tensor, norm: nn.LayerNorm) -> Tensor:
+    """Over the last axis."""
+    if not _suits_row_kernels(x, norm.weight):
+        return F.layer_norm(x, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
     rows = x.contiguous().view(-1, x.shape[-1])
     return RowNorm.apply(rows, norm.weight, norm.bias, norm.eps).view(x.shape)
+
+
+def gelu_with_bias(x: Tensor, bias: Tensor) -> Tensor:
+    if not _suits_row_kernels(x, bias):
+        return F.gelu(x + bias.to(x.dtype))
+    return BiasGelu.apply(x.view(-1, x.shape[-1]), bias).view(x.shape)
 
 
 class FastLayerNorm(nn.LayerNorm):
@@ -141,7 +149,7 @@ class FastLayerNorm(nn.LayerNorm):
         return len(shape) == 1 and shape[0] % 8 == 0 and norm.bias is not None
 
     def forward(self, x: Tensor) -> Tensor:
-        return normalised(x, self) if suits_rows(x, self) else super().forward(x)
+        return normalised(x, self)
 
 
 class NarrowSafeConv2d(nn.Conv2d):

@@ -13,7 +13,7 @@ import onnxruntime
 import torch
 from detectron2.structures import Instances
 
-from ..acceleration import use_our_poolers
+from ..acceleration import use_our_convnext, use_our_poolers
 from ..data.images import read_image
 from ..data.shapes import draw
 from ..engine.assembly import read_data
@@ -43,6 +43,7 @@ def export(run: Predictor | Refiner, files: Sequence[Path], int8: bool) -> bytes
     # The checks must not all have the traced size.
     images += [images[0][: len(images[0]) * 3 // 4 + 1], np.zeros((67, 131, 3), np.uint8)]
     graph: DetectorGraph | RefinerGraph
+    use_our_convnext(run.model)
     if isinstance(run, Refiner):
         graph = RefinerGraph(run.model.zoom, run.input_format)
     else:

@@ -29,11 +29,13 @@ def nms_leaders(boxes: Tensor, keys: Tensor, groups: Tensor, iou_threshold: floa
     return kernels.nms_leaders(*columns, iou_threshold).to(boxes.device)
 
 
-def nms(boxes: Tensor, scores: Tensor, groups: Tensor, iou_threshold: float) -> Tensor:
-    """The indices that torchvision's `batched_nms` keeps, negative coordinates included."""
+def nms(
+    boxes: Tensor, scores: Tensor, groups: Tensor, iou_threshold: float, limit: int | None = None
+) -> Tensor:
+    """The first `limit` indices that torchvision's `batched_nms` keeps, at any coordinates."""
     if _suits_the_twin(boxes):
-        return plain_nms(_float32(boxes), _float32(scores), groups, iou_threshold)
-    return ranked_leaders(nms_leaders(boxes, scores, groups, iou_threshold), scores)
+        return plain_nms(_float32(boxes), _float32(scores), groups, iou_threshold, limit)
+    return ranked_leaders(nms_leaders(boxes, scores, groups, iou_threshold), scores)[:limit]
 
 
 def guided_nms(

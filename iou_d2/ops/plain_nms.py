@@ -1,5 +1,7 @@
 """The NMS kernels' twins, for devices that have no kernel and for tracing."""
 
+from typing import Any
+
 import torch
 import torchvision
 from torch import Tensor
@@ -8,7 +10,29 @@ from torch.nn import functional as F
 _CHUNK_ELEMENTS = 2**24
 
 
-def plain_nms(boxes: Tensor, keys: Tensor, groups: Tensor, threshold: float) -> Tensor:
+class _FirstKept(torch.autograd.Function):
+    """torchvision's NMS. In ONNX it can stop once it has kept `limit` boxes."""
+
+    @staticmethod
+    def forward(_: Any, boxes: Tensor, scores: Tensor, threshold: float, limit: int) -> Tensor:
+        return torchvision.ops.nms(boxes, scores, threshold)[:limit]
+
+    @staticmethod
+    def symbolic(graph: Any, boxes: Any, scores: Any, threshold: float, limit: int) -> Any:
+        def constant(value: Any) -> Any:
+            return graph.op("Constant", value_t=torch.tensor(value))
+
+        boxes = graph.op("Unsqueeze", boxes, constant([0]))
+        scores = graph.op("Unsqueeze", scores, constant([0, 1]))
+        kept = graph.op(
+            "NonMaxSuppression", boxes, scores, constant([limit]), constant([float(threshold)])
+        )
+        return graph.op("Gather", kept, constant(2), axis_i=1)
+
+
+def plain_nms(
+    boxes: Tensor, keys: Tensor, groups: Tensor, threshold: float, limit: int | None = None
+) -> Tensor:
     """The kept indices by falling key. On a GPU, memory is quadratic in the boxes."""
     order = keys.where(keys == keys, -torch.inf).argsort(descending=True, stable=True)
     # Groups are moved apart, for which float32 has few digits. Apple's GPUs and ONNX have no more.
@@ -19,7 +43,9 @@ def plain_nms(boxes: Tensor, keys: Tensor, groups: Tensor, threshold: float) -> 
     apart = apart + groups[:, None] * (2 * reach + 1)
     # Distinct scores leave torchvision no tie to break.
     ranks = torch.ones_like(apart[:, 0]).cumsum(0)
-    return order[torchvision.ops.nms(apart[order], 1 / ranks, threshold)]
+    return order[
+        _FirstKept.apply(apart[order], 1 / ranks, threshold, 2**31 - 1 if limit is None else limit)
+    ]
 
 
 def plain_nms_leaders(boxes: Tensor, keys: Tensor, groups: Tensor, threshold: float) -> Tensor:

@@ -31,6 +31,8 @@ def plain_pool_pyramid(
     aligned: bool,
 ) -> Tensor:
     """Takes the arguments of the compiled operator. Autograd supplies both gradients."""
+    if features[0].dtype == torch.uint8 and torch.jit.is_tracing():
+        return _pool_in_turn(features[0], rois, scales[0], height, width, aligned)
     if sampling_ratio == EXACT:
         return TiledPooling(features, scales, height, width, aligned).cover(rois, levels).pool()
     if torch.jit.is_tracing():  # a list of counts would become a constant
@@ -52,6 +54,59 @@ def on_device(numbers: Sequence[float | Tensor], like: Tensor, dtype: torch.dtyp
     if torch.jit.is_tracing():
         return torch.stack([torch.as_tensor(x).to(like.device, dtype) for x in numbers])
     return torch.tensor(numbers, dtype=dtype, device="cpu").to(like.device, non_blocking=True)
+
+
+def _spans(
+    rois: Tensor, images: int, scale: Tensor | float, shift: float, size: Tensor
+) -> tuple[Tensor, ...]:
+    """In cells, each [R, 2]: a box's corner and extent, and the first and end of what it reads."""
+    image, corners = rois.split([1, 4], 1)
+    extent = corners[:, 2:] - corners[:, :2]
+    valid = ((extent > 0) & (extent < torch.inf)).all(1, keepdim=True)
+    valid = valid & (image >= 0) & (image < images)
+    low = torch.where(valid, corners[:, :2] * scale - shift, -4)
+    extent = torch.where(valid, extent * scale, 1)
+    first = low.detach().floor().clamp(min=0)
+    return low, extent, first, ((low + extent).detach().ceil() + 1).minimum(size)
+
+
+def _tent_integrals(offsets: Tensor) -> Tensor:
+    """[..., bins + 1, cells] from cell to bin edge, within -1 to 1 -> [..., bins, cells]"""
+    integral = offsets * (1 - offsets.abs() * 0.5)
+    return integral[..., 1:, :] - integral[..., :-1, :]
+
+
+def _pool_in_turn(
+    images: Tensor, rois: Tensor, scale: float, height: int, width: int, aligned: bool
+) -> Tensor:
+    """One box at a time, since with bins as many as an image crop's, tiles are mostly waste."""
+    size = on_device([images.shape[3], images.shape[2]], images, torch.float64)
+    low, extent, first, end = _spans(rois.double(), images.shape[0], scale, 0.5 * aligned, size)
+    first = first.minimum(size - 1)  # a box off the map reads one cell, at no weight
+    image = rois[:, :1].clamp(min=0).minimum(on_device([images.shape[0] - 1], rois, rois.dtype))
+    cuts = torch.cat([image.double(), first, end.maximum(first + 1)], 1).long()
+    corner, bin_size = low - first, (extent / torch.tensor([width, height])).clamp(min=1e-18)
+    edges = [
+        corner[:, k, None, None] + bin_size[:, k, None, None] * torch.arange(bins + 1.0)[:, None]
+        for k, bins in enumerate((width, height))
+    ]
+    none = rois.new_zeros(0, int(images.shape[1]), height, width)
+    return _sum_cuts(images, cuts, *edges, none) / bin_size.prod(1).float()[:, None, None, None]
+
+
+@torch.jit.script_if_tracing
+def _sum_cuts(images: Tensor, cuts: Tensor, across: Tensor, down: Tensor, none: Tensor) -> Tensor:
+    sums = [none]
+    for k in range(cuts.shape[0]):
+        image, x1, y1, x2, y2 = cuts[k].unbind()
+        cells = images[int(image) : int(image) + 1, :, int(y1) : int(y2), int(x1) : int(x2)].float()
+        sums.append(_axis(down[k], y2 - y1) @ cells @ _axis(across[k], x2 - x1).t())
+    return torch.cat(sums)
+
+
+def _axis(edges: Tensor, cells: Tensor) -> Tensor:
+    offsets = edges.double() - torch.arange(int(cells)).double()
+    return _tent_integrals(offsets.clamp(-1.0, 1.0)).float()
 
 
 class TiledPooling:
@@ -77,14 +132,8 @@ class TiledPooling:
     def cover(self, rois: Tensor, levels: Tensor) -> "Tiles":
         """Waits for the device once, for the number of tiles. A bad box or image gets none."""
         scale, size, start = self.levels[levels].split([1, 2, 1], 1)
-        image, corners = rois.to(self.exact).split([1, 4], 1)
-        extent = corners[:, 2:] - corners[:, :2]
-        valid = ((extent > 0) & (extent < torch.inf)).all(1, keepdim=True)
-        valid = valid & (image >= 0) & (image < self.images)
-        low = torch.where(valid, corners[:, :2] * scale - self.shift, -4)
-        extent = torch.where(valid, extent * scale, 1)
-        first = low.detach().floor().clamp(min=0)
-        end = ((low + extent).detach().ceil() + 1).minimum(size)
+        exact = rois.to(self.exact)
+        low, extent, first, end = _spans(exact, self.images, scale, self.shift, size)
         grid = ((end - first) / self.side).ceil().clamp(min=0).long()
         counts = grid[:, 0] * grid[:, 1]
         ends = counts.cumsum(0)
@@ -94,7 +143,7 @@ class TiledPooling:
         marks = F.pad(torch.zeros_like(number), (0, 1)).scatter_add(0, ends, torch.ones_like(ends))
         box = marks.cumsum(0)[:-1]
         within, columns = number - (ends - counts)[box], grid[:, 0][box]
-        origin = start + image.detach() * size[:, :1] * size[:, 1:]
+        origin = start + exact[:, :1].detach() * size[:, :1] * size[:, 1:]
         per_box = torch.cat([low, extent, first, end, size[:, :1], origin, scale], 1)
         low, extent, first, end, row, origin, scale = per_box[box].split([2, 2, 2, 2, 1, 1, 1], 1)
 
@@ -129,10 +178,8 @@ class Tiles:
         self.bin_size = (self.extent / bins).clamp(min=1e-18)[..., None, None]
         edges = self.low[..., None, None] + self.bin_size * self.source.steps[:, None]
         self.offsets = (edges - self.cells[:, :, None]).clamp(-1, 1)  # [n, 2, side + 1, side]
-        self.distances = self.offsets.abs()
-        integral = self.offsets * (1 - self.distances / 2)
         self.per_size = self.inside[:, :, None] / self.bin_size
-        self.means = (integral[:, :, 1:] - integral[:, :, :-1]) * self.per_size
+        self.means = _tent_integrals(self.offsets) * self.per_size
         weights = self.means.to(self.rois.dtype)
         self.horizontal, self.vertical = weights[:, 0, :width], weights[:, 1, :height]
 
@@ -174,7 +221,7 @@ class Tiles:
                 ]
                 parts.append(torch.stack(by_axis, 1))
         by_weight = torch.cat(parts).to(self.means.dtype) * self.per_size  # [n, 2, bins, cells]
-        tents = 1 - self.distances
+        tents = 1 - self.offsets.abs()
         by_low = (by_weight * (self.means - tents[:, :, :-1])).sum(3)
         by_high = (by_weight * (tents[:, :, 1:] - self.means)).sum(3)
         # Bin edge k lies k / bins of the way from the box's low side to its high one.

@@ -15,7 +15,7 @@ HAS_ONEDNN = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_l
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, with float32 through oneDNN: on AMD processors MKL is half as fast."""
     plain = HAS_ONEDNN and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if plain and x.dim() == 2 and len(x) >= 8:
+    if plain and len(x) >= 8:
         return _OneDnnProduct.apply(x, weight, bias)
     return F.linear(x, weight, bias)
 

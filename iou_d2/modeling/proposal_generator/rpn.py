@@ -93,12 +93,13 @@ class SparseRPN(RPN):
         boxes = boxes.view_as(origins)
         finite = is_finite(boxes) & (scores.abs() < torch.inf)
 
-        proposals = []
+        proposals, limit = [], self.post_nms_topk[self.training]
         for n, size in enumerate(image_sizes):
             clipped = clip(boxes[n], size)
             rows = rows_where(finite[n] & Boxes(clipped).nonempty(self.min_box_size))
-            kept = nms(clipped[rows], scores[n][rows], levels[n][rows], self.nms_thresh)
-            rows = rows[kept[: self.post_nms_topk[self.training]]]
+            rows = rows[
+                nms(clipped[rows], scores[n][rows], levels[n][rows], self.nms_thresh, limit)
+            ]
             proposals.append(
                 Instances(
                     size, proposal_boxes=Boxes(clipped[rows]), objectness_logits=scores[n][rows]

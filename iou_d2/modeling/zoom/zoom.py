@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...ops import prroi_pool
-from ..boxes import clip, extent, in_chunks, iou, is_valid, rows_where, sides, widened
+from ..boxes import at_most, clip, extent, in_chunks, iou, is_valid, rows_where, sides, widened
 from .lessons import MIN_SIDE, ZoomLessons, augmented
 from .network import ZoomNetwork
 from .rescoring import Moved, Rescoring
@@ -120,11 +120,11 @@ class Zoom(nn.Module):
         """[R, 7]: the edges, both IoUs and the probability of the class."""
         crops = self.crops(image, boxes).to(classes.device, non_blocking=True)
         # ONNX Runtime's norms cannot take an empty batch.
-        spare = int(torch.jit.is_tracing() or not len(crops))
-        labels = F.pad(classes, (0, spare))
-        reading = self.network(
-            F.pad(crops, (0, 0, 0, 0, 0, 0, 0, spare)) if spare else crops, labels
-        )
+        spare = 1 - at_most(crops.shape[0], 1)
+        if torch.jit.is_tracing() or spare:
+            crops = torch.cat([crops, crops.new_zeros(spare, *map(int, crops.shape[1:]))])
+        labels = torch.cat([classes, classes.new_zeros(spare)])
+        reading = self.network(crops, labels)
         own = reading.class_logits.softmax(1).gather(1, labels[:, None])
         return torch.cat([reading.edges, reading.iou_logits.sigmoid(), own], 1)[: classes.shape[0]]
 
