@@ -6,8 +6,8 @@ from iou_d2.evaluation import LooseningMapper, RecoveryScorer
 from iou_d2.modeling import BoxRefiner, Rescoring, TimmBackbone, Zoom, ZoomLessons, ZoomNetwork
 
 from .common.data import data, dataloader
-from .common.optim import AdamW as optimizer
-from .common.optim import cosine as lr_multiplier
+from .common.optim import Muon as optimizer
+from .common.optim import flat_then_linear as lr_multiplier
 from .common.train import train
 
 model = L(BoxRefiner)(
@@ -17,6 +17,7 @@ model = L(BoxRefiner)(
                 name="convnext_atto.d2_in1k",
                 out_features=["res2", "res3", "res4"],
                 pretrained=True,
+                freeze_at=2,
                 pixel_mean=[0.0, 0.0, 0.0],
                 pixel_std=[1.0, 1.0, 1.0],
                 input_format="${....input_format}",
@@ -42,7 +43,6 @@ dataloader.test.mapper = L(LooseningMapper)(
 dataloader.evaluator = L(RecoveryScorer)()
 dataloader.train.dataset.names = dataloader.test.dataset.names = ""
 
-optimizer.lr = 2e-3
 train.update(init_checkpoint="", max_iter=1000, clip_grad_norm=5.0, eval_period=0)
 train.amp.enabled = None  # auto
 train.checkpointer.update(period=500, max_to_keep=1)

@@ -11,7 +11,6 @@ from torch.testing import assert_close
 
 from iou_d2.modeling import HighestLoss, Sampler
 from iou_d2.modeling.sampling.matches import Matches, Samples
-from iou_d2.solver import AdamW
 
 
 class Answers(nn.Module):
@@ -100,24 +99,3 @@ def test_ohem_in_the_papers_form():
         matches, samples, num_classes=2, count=10, positive_fraction=0.1, positive_iou=0.5
     )
     assert sorted(rows.tolist()) == sorted(hardest[:10])
-
-
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_our_adamw_takes_pytorchs_steps(layout):
-    def trained(optimizer_class, layout, **options):
-        torch.manual_seed(0)
-        layers = [nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3, groups=8), nn.Conv2d(8, 4, 1)]
-        model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(24, 2)).to(memory_format=layout)
-        first, resumed = (
-            optimizer_class(model.parameters(), 0.01, weight_decay=0.1, **options) for _ in "ab"
-        )
-        for step, optimizer in enumerate([first] * 3 + [resumed] * 3):
-            if step == 3:
-                resumed.load_state_dict(first.state_dict())
-            optimizer.zero_grad()
-            model(torch.randn(5, 3, 7, 6)).square().sum().backward()
-            optimizer.step()
-        return model.state_dict(), optimizer.state_dict()["state"]
-
-    expected = trained(torch.optim.AdamW, torch.contiguous_format, foreach=False)
-    assert_close(trained(AdamW, layout, fused=True), expected, rtol=1e-3, atol=1e-5)

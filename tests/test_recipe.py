@@ -77,7 +77,7 @@ def test_the_recipe_keeps_what_was_typed():
     cfg = load_config("auto.py", "", ["train.max_iter=7", "dataloader.train.total_batch_size=3"])
     recipe.choose(cfg, dataset_of([(0, 0, 0, 9, 9)]), torch.device("cuda"))
     assert (cfg.train.max_iter, cfg.dataloader.train.total_batch_size) == (7, 3)
-    assert cfg.dataloader.train.mapper.augmentations[1].crop_size == [640, 640]
+    assert cfg.dataloader.train.mapper.mosaic.size == 640
 
 
 TRUTH = [(0, 0, 0, 100, 100), (1, 200, 200, 100, 100)]

@@ -142,6 +142,9 @@ def fit_mapper(cfg: DictConfig, dataset: Dataset) -> None:
         mapper[key] = not frozen and bool(mapper.get(key) if "cfg" in heads else heads.get(head))
     if frozen:
         mapper.pop("recompute_boxes", None)
+    if mapper.get("mosaic") and (mapper.use_instance_mask or mapper.use_keypoint):
+        logger.info("Training on whole images, since a mosaic keeps no masks or keypoints")
+        mapper.mosaic = None
     if mapper.use_instance_mask:
         dataset.require("segmentation", "a mask head")
         if any(isinstance(x["segmentation"], dict) for x in objects):

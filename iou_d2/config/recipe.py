@@ -6,11 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from detectron2.data import transforms as T
 from omegaconf import DictConfig, OmegaConf
 
 from ..data.dataset import Dataset
-from ..nodes import calls
 
 logger = logging.getLogger(__name__)
 
@@ -35,15 +33,12 @@ def choose(cfg: DictConfig, dataset: Dataset, device: torch.device) -> None:
     train, budget = cfg.train, _CPU if device.type == "cpu" else _GPU
     if "auto" not in (train.image_size, train.epochs) or not dataset.objects():
         return
-    steps = enumerate(cfg.dataloader.train.mapper.augmentations)
-    crops = [k for k, x in steps if calls(x, T.RandomCrop)]
     settings = {
         "dataloader.train.total_batch_size": budget.batch,
         "dataloader.train.num_workers": budget.workers,
-        **{
-            f"dataloader.train.mapper.augmentations.{k}.crop_size": [budget.crop] * 2 for k in crops
-        },
     }
+    if OmegaConf.select(cfg, "dataloader.train.mapper.mosaic"):
+        settings["dataloader.train.mapper.mosaic.size"] = budget.crop
     for key in settings.keys() - set(cfg.overridden) if device.type != "cpu" else ():
         OmegaConf.update(cfg, key, settings[key])
     batch = cfg.dataloader.train.total_batch_size

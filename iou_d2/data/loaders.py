@@ -17,6 +17,7 @@ from detectron2.utils import comm
 from torch.utils.data import DataLoader
 
 from ..errors import UserError
+from .mosaic import WINDOW, Mosaic
 
 logger = logging.getLogger(__name__)
 
@@ -29,17 +30,20 @@ def derive_seed(*parts: int) -> int:
 
 
 class _SeededMapping:
-    """Maps (index, seed) to a model's input, whichever process does the work."""
+    """Maps (index, seed, companions) to a model's input, whichever process does the work."""
 
     def __init__(self, records: Any, mapper: Callable[[dict], dict]) -> None:
         self.records = records
         self.mapper = mapper
 
-    def __getitem__(self, key: tuple[int, int]) -> dict | UserError:
-        index, seed = key
+    def __getitem__(self, key: tuple[int, int, list[int]]) -> dict | UserError:
+        index, seed, companions = key
+        record = self.records[index]
+        if companions:
+            record = record | {"companions": [self.records[k] for k in companions]}
         np.random.seed(seed)
         random.seed(seed)
-        return attempt(self.mapper, self.records[index])
+        return attempt(self.mapper, record)
 
 
 def attempt(function: Callable[[Any], Any], item: Any) -> Any:
@@ -61,6 +65,23 @@ def _grouped(indices: Iterable[int], groups: list[bool], batch_size: int) -> Ite
         waiting.setdefault(groups[index], []).append(index)
         if len(waiting[groups[index]]) == batch_size:
             yield waiting.pop(groups[index])
+
+
+def _with_recent(batches: Iterable[list[int]]) -> Iterator[tuple[list[int], deque[int]]]:
+    recent: deque[int] = deque(maxlen=WINDOW)
+    for batch in batches:
+        recent.extend(batch)
+        yield batch, recent
+
+
+def _key(
+    index: int, seed: int, recent: Sequence[int], weights: np.ndarray | None
+) -> tuple[int, int, list[int]]:
+    """With `weights`, three of the `recent` images go with this one into a mosaic."""
+    if weights is None:
+        return index, seed, []
+    odds = weights[list(recent)]
+    return index, seed, np.random.default_rng(seed).choice(recent, 3, p=odds / odds.sum()).tolist()
 
 
 def _leave_interrupts_to_the_trainer(_: int) -> None:
@@ -104,10 +125,15 @@ class TrainLoader:
         if indices is None:
             indices = islice(_shuffled_forever(len(records), seed), rank, None, processes)
         wide = [self.aspect_ratio_grouping and x["width"] > x["height"] for x in records]
-        batches = enumerate(_grouped(indices, wide, self.total_batch_size // processes))
+        batches = _with_recent(_grouped(indices, wide, self.total_batch_size // processes))
+        mosaic = getattr(self.mapper, "mosaic", None)
+        weights = mosaic.weigh(records) if isinstance(mosaic, Mosaic) else None
         keys = (
-            [(index, derive_seed(seed, step, rank, slot)) for slot, index in enumerate(batch)]
-            for step, batch in islice(batches, self.start_iter, None)
+            [
+                _key(x, derive_seed(seed, step, rank, k), recent, weights)
+                for k, x in enumerate(batch)
+            ]
+            for step, (batch, recent) in islice(enumerate(batches), self.start_iter, None)
         )
         loader: Iterable[list] = DataLoader(
             _SeededMapping(DatasetFromList(records, copy=False), self.mapper),  # type: ignore[arg-type]

@@ -11,6 +11,7 @@ from detectron2.structures import Boxes, BoxMode, Instances
 
 from ..errors import UserError
 from .images import read_image
+from .mosaic import Mosaic, Scene
 
 
 class ImageMapper(DatasetMapper):
@@ -19,34 +20,73 @@ class ImageMapper(DatasetMapper):
     Args:
         keep_original: adds `original_image` and, in training, `original_instances`, for zoom.
         augment: False skips the augmentations, which training zoom alone has no use for.
+        mosaic: makes the training image from the record and its `companions`, which
+            :class:`TrainLoader` adds. The first augmentation, a `ResizeShortestEdge`, scales each
+            of them, and the others apply to the result.
     """
 
     def __init__(
-        self, *args: Any, keep_original: bool = False, augment: bool = True, **stock: Any
+        self,
+        *args: Any,
+        keep_original: bool = False,
+        augment: bool = True,
+        mosaic: Mosaic | None = None,
+        **stock: Any,
     ) -> None:
         super().__init__(*args, **stock)
         if self.image_format not in ("BGR", "RGB"):
             raise UserError(f"the input format must be BGR or RGB, not {self.image_format!r}")
         self.keep_original, self.augment = keep_original, augment
+        self.mosaic = mosaic if self.is_train and augment else None
+        first = next(iter(self.augmentations.augs), None)
+        if self.mosaic and (
+            self.use_instance_mask
+            or self.use_keypoint
+            or not isinstance(first, T.ResizeShortestEdge)
+        ):
+            raise UserError(
+                "a mosaic keeps no masks or keypoints, and needs ResizeShortestEdge as the first "
+                "augmentation. Set the mapper's mosaic to None."
+            )
 
     def __call__(self, record: dict) -> dict:
         if self.proposal_topk is not None or "sem_seg_file_name" in record:
             return super().__call__(record)
-        image = read_image(record["file_name"], record.get("white_levels"))
-        size = image.shape[0], image.shape[1]
-        if size != (record.get("height", size[0]), record.get("width", size[1])):
-            raise UserError(f"{record['file_name']} does not have the size that its record states")
+        if self.mosaic:
+            return self._from_mosaic(self.mosaic, record)
+        image = _read(record)
         inputs, transforms = self.prepare(image, record["file_name"])
         inputs = record | inputs
         annotations = inputs.pop("annotations", [])
         if not self.is_train:
             return inputs
         if self.keep_original or not self.augment:
-            inputs["original_instances"] = inputs["instances"] = boxes_of(annotations, size)
+            inputs["original_instances"] = boxes_of(annotations, image.shape[:2])
+            inputs["instances"] = inputs["original_instances"]
         if self.augment:
             inputs["annotations"] = [dict(annotation) for annotation in annotations]
             self._transform_annotations(inputs, transforms, inputs["image"].shape[1:])
         return inputs
+
+    def _from_mosaic(self, mosaic: Mosaic, record: dict) -> dict:
+        inputs = {k: x for k, x in record.items() if k not in ("annotations", "companions")}
+        own, (resize, *others) = self._scene(record), self.augmentations.augs
+        records = [record, *record.get("companions", ())]
+        scene = mosaic(records, lambda x: own if x is record else self._scene(x), resize)
+        augmented = T.AugInput(scene.pixels, boxes=scene.boxes)
+        T.AugmentationList(others)(augmented)
+        instances = _instances(augmented.image.shape[:2], augmented.boxes, scene.classes)
+        inputs["image"] = _planes(augmented.image)
+        inputs["instances"] = instances[instances.gt_boxes.nonempty()]
+        if self.keep_original:
+            inputs["original_image"] = torch.from_numpy(own.pixels).permute(2, 0, 1)
+            inputs["original_instances"] = _instances(own.pixels.shape[:2], own.boxes, own.classes)
+        return inputs
+
+    def _scene(self, record: dict) -> Scene:
+        pixels = self._in_format(_read(record))
+        objects = boxes_of(record.get("annotations", []), pixels.shape[:2])
+        return Scene(pixels, objects.gt_boxes.tensor.numpy(), objects.gt_classes.numpy())
 
     def prepare(self, bgr: np.ndarray, name: str = "the image") -> tuple[dict, T.Transform | None]:
         """A model's input for an [H, W, 3] BGR image, and the transforms that made it."""
@@ -62,8 +102,7 @@ class ImageMapper(DatasetMapper):
             transforms = self.augmentations(augmented)
         except ValueError as error:  # such as a side that shrinks to nothing
             raise UserError(f"cannot resize {name}, of {width}x{height}: {error}") from error
-        image = torch.from_numpy(np.array(augmented.image.transpose(2, 0, 1), order="C"))
-        return inputs | {"image": image}, transforms
+        return inputs | {"image": _planes(augmented.image)}, transforms
 
     def _in_format(self, bgr: np.ndarray) -> np.ndarray:
         if self.image_format == "RGB":
@@ -71,13 +110,30 @@ class ImageMapper(DatasetMapper):
         return np.require(bgr, requirements="W")
 
 
-def boxes_of(annotations: list[dict], size: tuple[int, int]) -> Instances:
+def _read(record: dict) -> np.ndarray:
+    image = read_image(record["file_name"], record.get("white_levels"))
+    height, width = image.shape[:2]
+    if (height, width) != (record.get("height", height), record.get("width", width)):
+        raise UserError(f"{record['file_name']} does not have the size that its record states")
+    return image
+
+
+def _planes(image: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(np.array(image.transpose(2, 0, 1), order="C"))
+
+
+def _instances(size: tuple[int, ...], boxes: Any, classes: Any) -> Instances:
+    """With the boxes clipped."""
+    instances = Instances(size, gt_classes=torch.as_tensor(classes, dtype=torch.int64))
+    instances.gt_boxes = Boxes(torch.as_tensor(boxes))
+    instances.gt_boxes.clip(size)
+    return instances
+
+
+def boxes_of(annotations: list[dict], size: tuple[int, ...]) -> Instances:
     """The objects' `gt_boxes`, clipped, and `gt_classes`. Crowd regions are left out."""
     objects = [x for x in annotations if not x.get("iscrowd")]
     boxes = torch.tensor([list(x["bbox"]) for x in objects], dtype=torch.float32).reshape(-1, 4)
     sized = torch.tensor([x["bbox_mode"] == BoxMode.XYWH_ABS for x in objects], dtype=torch.bool)
     boxes[:, 2:] += boxes[:, :2] * sized[:, None]
-    classes = torch.tensor([x["category_id"] for x in objects], dtype=torch.int64)
-    instances = Instances(size, gt_boxes=Boxes(boxes), gt_classes=classes)
-    instances.gt_boxes.clip(size)
-    return instances
+    return _instances(size, boxes, [x["category_id"] for x in objects])
