@@ -43,6 +43,6 @@ dataloader.test.mapper = L(LooseningMapper)(
 dataloader.evaluator = L(RecoveryScorer)()
 dataloader.train.dataset.names = dataloader.test.dataset.names = ""
 
-train.update(init_checkpoint="", max_iter=1000, clip_grad_norm=5.0, eval_period=0)
+train.update(init_checkpoint="", max_iter=1400, clip_grad_norm=5.0, eval_period=0)
 train.amp.enabled = None  # auto
 train.checkpointer.update(period=500, max_to_keep=1)
