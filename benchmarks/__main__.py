@@ -8,7 +8,7 @@ import torch
 
 CPU_SUITES = [
     *("pooling", "suppression", "libra_pisa", "detector", "scoring"),
-    *("readers", "interfaces", "commands", "export"),
+    *("readers", "interfaces", "recipe", "commands", "export"),
 ]
 
 if __name__ == "__main__":
@@ -24,6 +24,7 @@ if __name__ == "__main__":
         type=Path,
         help="a small Faster R-CNN with zoom, and its data (default: trains one on shapes)",
     )
+    parser.add_argument("--default-run", type=Path, help="the same for the default recipe")
     args = parser.parse_args()
     if unknown := set(args.suites) - {*CPU_SUITES, "gpu"}:
         parser.error(f"unknown suite: {', '.join(unknown)}")

@@ -74,6 +74,9 @@ TRAINING = [
 
 
 def steer(model: nn.Module, objects: Tensor, classes: Tensor) -> None:
+    for name, tensor in model.state_dict().items():  # keeps the activations near unit size
+        if name.endswith(("stem.conv1.norm.weight", "conv3.norm.weight")):
+            tensor *= 0.05
     rpn, heads, pooled = model.proposal_generator, model.roi_heads, []
 
     def aim(boxes: Tensor, transform: object, share: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -111,7 +114,7 @@ def steer(model: nn.Module, objects: Tensor, classes: Tensor) -> None:
     heads.box_predictor.register_forward_hook(score)
 
 
-def _predictor(cfg: DictConfig, is_stock: bool) -> Any:
+def random_predictor(cfg: DictConfig, is_stock: bool = False, **options: bool) -> Any:
     if is_stock:
         stock = model_zoo.get_config("COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml")
         stock.merge_from_list(["MODEL.WEIGHTS", "", "MODEL.DEVICE", cfg.train.device])
@@ -124,7 +127,7 @@ def _predictor(cfg: DictConfig, is_stock: bool) -> Any:
         save_config(cfg, Path(folder, "config.yaml"))
         write_weights(Path(folder, "model_final.pth"), Weights("", tensors, classes=classes))
         del tensors
-        return Predictor(folder)
+        return Predictor(folder, **options)
 
 
 def measure(variant: Variant, training: bool, device: str) -> tuple[float, float]:
@@ -140,7 +143,7 @@ def measure(variant: Variant, training: bool, device: str) -> tuple[float, float
         [*precision, f"train.device={device}", "optimizer.lr=1e-9"],
     )
     if not training:
-        model = (predictor := _predictor(cfg, is_stock)).model
+        model = (predictor := random_predictor(cfg, is_stock)).model
     elif is_stock:
         model = stock_model(cfg).to(device)
     else:
@@ -148,9 +151,6 @@ def measure(variant: Variant, training: bool, device: str) -> tuple[float, float
     if variant.methods == TUNED:
         model.to(memory_format=torch.channels_last)
         keep_freed_memory()
-    for name, tensor in model.state_dict().items():  # keeps the activations near unit size
-        if name.endswith(("stem.conv1.norm.weight", "conv3.norm.weight")):
-            tensor *= 0.05
     steer(model, objects.to(device), classes.to(device))
 
     if training:

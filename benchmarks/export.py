@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from types import ModuleType
 
 import numpy as np
@@ -12,15 +13,20 @@ import onnxruntime
 import torch
 from detectron2.structures import Boxes, Instances
 
-from iou_d2 import Predictor
+from iou_d2 import Predictor, load_config
+from iou_d2.acceleration import use_our_poolers
 from iou_d2.data.images import read_image
 from iou_d2.engine import assembly
 from iou_d2.evaluation.evaluator import to_results
 from iou_d2.evaluation.scoring import score
 from iou_d2.export.exporting import export
+from iou_d2.export.graphs import DetectorGraph
+from iou_d2.export.quantising import to_int8
+from iou_d2.export.tracing import trace
 
+from . import detector, inputs
 from .harness import show, speed_up, time_side_by_side
-from .trained import WITHOUT_ZOOM, stock_twin, trained_run, validation_images
+from .trained import WITHOUT_ZOOM, default_run, stock_twin, trained_run, validation_images
 
 Detect = Callable[[np.ndarray], Instances]
 
@@ -71,25 +77,50 @@ def _stock(predictor: Predictor, example: np.ndarray) -> Detect:
     return detect
 
 
-def run(args: Namespace) -> None:
-    run = trained_run(args)
-    bare, zoomed = (partial(Predictor, run, overrides=x) for x in (WITHOUT_ZOOM, []))
-    pytorch = zoomed()
+def _table(title: str, models: dict[str, Detect], pytorch: Predictor) -> None:
+    """An int8 row follows its float32 one, and should be twice as fast."""
     images = validation_images(pytorch, 16)
-    models = {
-        "Detectron2's export, no method": _stock(bare(), images[0]),
-        "ours, no method": _ours(bare(accelerate=False), False),
-        "ours, no method, int8": _ours(bare(accelerate=False), True),
-        "ours with zoom": _ours(zoomed(accelerate=False), False),
-        "ours with zoom, int8": _ours(zoomed(accelerate=False), True),
-        "`Predictor` with zoom": lambda x: pytorch(x)["instances"],
-    }
+    models["`Predictor`, in PyTorch"] = lambda x: pytorch(x)["instances"]
     calls = [partial(lambda f: [f(x) for x in images], f) for f in models.values()]
     times = [ms / len(images) for ms in time_side_by_side(*calls, rounds=3)]
     val = assembly.read_data(pytorch.cfg, "val").val
     val, rows = assembly.as_configured(pytorch.cfg, "val", val, pytorch.categories), []
-    for (name, detect), ms in zip(models.items(), times, strict=True):
+    for k, (name, detect) in enumerate(models.items()):
         results = [to_results(detect(read_image(x["file_name"]))) for x in val.records]
-        target = 2 * times[0] / times[1] if name == "ours, no method, int8" else None
-        rows.append([name, ms, speed_up(times[0], ms, target), score(val, results).summary()["AP"]])
-    show("Exports in ONNX Runtime", ["", "ms an image", "speed-up", "AP"], rows)
+        gain = speed_up(times[k - 1], times[k], 2) if name.endswith("int8") else None
+        rows.append([name, times[k], gain, score(val, results).summary()["AP"]])
+    show(title, ["", "ms an image", "over float32", "AP"], rows)
+
+
+def _both_precisions(name: str, run: Path, overrides: list[str]) -> dict[str, Detect]:
+    predictor = partial(Predictor, run, overrides=overrides, accelerate=False)
+    return {name + ", int8" * int8: _ours(predictor(), int8) for int8 in (False, True)}
+
+
+def _resnet_50() -> None:
+    """Steered as in `detector`. Random weights have no detections for `export` to check."""
+    cfg = load_config("faster_rcnn_R_50_FPN_1x.py", "", ["train.device=cpu"])
+    predictor = detector.random_predictor(cfg, accelerate=False)
+    use_our_poolers(predictor.model)
+    with torch.no_grad():
+        detector.steer(predictor.model, inputs.objects(12) * 0.9, torch.randint(80, (12,)))
+    photo = torch.randint(256, (*detector.PHOTO, 3), dtype=torch.uint8)
+    model = trace(DetectorGraph(predictor.model, predictor.mapper, None), (photo,))
+    feed = {"image": photo.numpy()}
+    sessions = [_session(x.SerializeToString()) for x in (model, to_int8(model, [feed]))]
+    times = time_side_by_side(*(partial(x.run, None, feed) for x in sessions), rounds=3)
+    show("R50-FPN", ["float32 ms", "int8 ms", "speed-up"], [[*times, speed_up(*times, 2)]])
+
+
+def run(args: Namespace) -> None:
+    run = trained_run(args)
+    bare = Predictor(run, overrides=WITHOUT_ZOOM)
+    models = {
+        "Detectron2's export, no method": _stock(bare, validation_images(bare, 1)[0]),
+        **_both_precisions("ours, no method", run, WITHOUT_ZOOM),
+        **_both_precisions("ours with zoom", run, []),
+    }
+    _table("The small model in ONNX Runtime", models, Predictor(run))
+    run = default_run(args)
+    _table("The default recipe", _both_precisions("ours", run, []), Predictor(run))
+    _resnet_50()

@@ -1,4 +1,4 @@
-"""The trained run that the benchmarks of whole interfaces use."""
+"""The trained runs that the benchmarks of whole interfaces use."""
 
 import logging
 import warnings
@@ -21,15 +21,22 @@ WITHOUT_ZOOM = ["model.zoom=None", "model.freeze_detector=False"]
 
 
 def trained_run(args: Namespace) -> Path:
+    return _given_or_trained(args.run, "run", "--config-file", SMALL, "--methods", "zoom")
+
+
+def default_run(args: Namespace) -> Path:
+    return _given_or_trained(args.default_run, "default", "train.report=False")
+
+
+def _given_or_trained(given: Path | None, name: str, *arguments: str) -> Path:
     warnings.simplefilter("ignore")
-    run = args.run or Path("output/bench/run")
-    if not args.run and not (run / "model_final.pth").exists():
+    run, data = given or Path("output/bench", name), Path("output/bench/data")
+    if not given and not (run / "model_final.pth").exists():
         for seed, (split, count) in enumerate({"train": 400, "val": 60}.items()):
-            generate(run.with_name("data"), split, count, seed=seed)
-        settings = [f"data.path={run.with_name('data')}", f"train.output_dir={run}"]
-        main(
-            ["train", "--config-file", SMALL, "--methods", "zoom", *settings, "train.max_iter=300"]
-        )
+            if not (data / f"{split}.json").exists():
+                generate(data, split, count, seed=seed)
+        settings = [f"data.path={data}", f"train.output_dir={run}", "train.max_iter=300"]
+        main(["train", *arguments, *settings])
     logging.disable()
     return run
 

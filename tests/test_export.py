@@ -16,6 +16,8 @@ from test_methods import EVERYTHING
 from iou_d2 import Predictor, Refiner
 from iou_d2.cli.main import main
 from iou_d2.export import exporting
+from iou_d2.export.tracing import trace
+from iou_d2.ops import prroi_pool
 
 
 def exported(run, path, *arguments):
@@ -126,8 +128,42 @@ def test_int8_stays_close(base_run, shapes, tmp_path):
     assert np.abs(session(image)["boxes"] - best.pred_boxes.tensor.numpy()).max(1).min() < 4
 
 
+def test_int8_rounds_only_the_matrix_products_of_a_convnext(shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr(exporting, "_check", lambda *_: None)  # random weights' scores all tie
+    run = save_run(tiny_config(), tmp_path / "run", {"train.backbone": "convnext_atto"})
+    images = tmp_path / "images"
+    images.mkdir()
+    cv2.imwrite(str(images / "a.png"), pictures(shapes)[0])
+    exported(run, tmp_path / "a.onnx", "--int8", "--images", images)
+    graph = onnx.load(tmp_path / "a.onnx").graph
+    weights = {x.name for x in graph.initializer if x.data_type == onnx.TensorProto.INT8}
+    rounded = {x.output[0] for x in graph.node if weights & set(x.input[:1])}
+    users = [x.op_type for x in graph.node if "bottom_up" in x.name and rounded & set(x.input)]
+    assert users == ["MatMul"] * 24
+
+
+class Crops(torch.nn.Module):
+    inputs, outputs = ("image", "rois"), ("crops",)
+
+    def forward(self, image, rois):
+        return prroi_pool(image.permute(2, 0, 1)[None], rois, (5, 7), 0.5)
+
+
+def test_crops_of_any_box_are_exact():
+    image = torch.randint(256, (30, 41, 3), dtype=torch.uint8)
+    boxes = [[3, 4, 50, 33.3], [-20, -9, 200, 90], [9, 9, 9.01, 9.3], [300, 5, 320, 9]]
+    boxes += [[-50, -50, -40, -40], [8, 8, 2, 20], [0, 0, np.nan, 5]]
+    rois = torch.tensor([[0, *x] for x in boxes])
+    model = trace(Crops(), (image[:9, :9], rois[:2]))
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    wanted = Crops()(image.double(), rois).numpy()
+    for count in (7, 1, 0):
+        (got,) = session.run(None, {"image": image.numpy(), "rois": rois[:count].numpy()})
+        assert got == pytest.approx(wanted[:count], abs=1e-3)
+
+
 def test_an_export_that_differs_is_not_written(base_run, tmp_path, monkeypatch, capsys):
-    def tracing_other_weights(graph, example, trace=exporting.trace):
+    def tracing_other_weights(graph, example):
         model = trace(graph, example)
         with torch.no_grad():
             graph.model.roi_heads.box_predictor.bbox_pred.bias += 2

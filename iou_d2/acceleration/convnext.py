@@ -40,8 +40,9 @@ class FastBlock(ConvNeXtBlock):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        first, second = self.mlp.fc1, self.mlp.fc2
+        mlp: Any = self.mlp
         scale: Any = self.gamma
+        first, second = mlp.fc1, mlp.fc2
         cells = normalised(self.conv_dw(x).permute(0, 2, 3, 1), self.norm)
         cells = gelu_with_bias(product(cells, first.weight.flatten(1)), first.bias)
         cells = product(cells, second.weight.flatten(1) * scale[:, None], second.bias * scale)

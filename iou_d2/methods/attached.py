@@ -31,11 +31,8 @@ def give_zoom_a_rate(optimizer: DictConfig) -> None:
         optimizer.params.pop("base_lr", None)
         optimizer.params.update(_target_=parameter_groups, lr="${..lr}")
     if target_of(optimizer.params) is parameter_groups:
-        optimizer.params.zoom_lr = (
-            5e-3
-            if calls(optimizer, SGD)
-            else 2e-3 / (optimizer.params.get("matrix_lr_factor") or 1)
-        )
+        matrix_rate = 5e-3 if calls(optimizer, SGD) else 2e-3
+        optimizer.params.zoom_lr = matrix_rate / (optimizer.params.get("matrix_lr_factor") or 1)
 
 
 @method(

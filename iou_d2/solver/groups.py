@@ -40,7 +40,7 @@ def parameter_groups(
             kinds[x in matrices, x in in_zoom, x in pretrained].append(x)
         # In a fixed order, since a checkpoint holds the optimiser's state by position.
         for (is_matrix, is_zoom, is_trunk), members in sorted(kinds.items()):
-            rate = zoom_lr if is_zoom else group["lr"]
+            rate: Any = zoom_lr if is_zoom else group["lr"]
             if is_trunk:
                 rate *= _ZOOM_TRUNK_FACTOR if is_zoom else backbone_lr_factor
             own = {"lr": rate * matrix_lr_factor, "orthogonal": True} if is_matrix else {"lr": rate}
