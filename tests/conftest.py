@@ -135,6 +135,7 @@ def plus_run(train, base_run):
 
 
 ZOOM_SETTINGS = [*tiny_zoom_overrides(), "train.max_iter=250", "train.amp.enabled=False"]
+ZOOM_SETTINGS += ["optimizer.lr=2e-3"]
 
 
 @pytest.fixture(scope="session")

@@ -80,6 +80,7 @@ def tiny_config(kind="faster_rcnn", methods=""):
 TINY_ZOOM = {
     "network.backbone.name": "test_convnext",
     "network.backbone.pretrained": False,
+    "network.backbone.freeze_at": 0,
     "network.crop_size": 48,
     "network.width": 16,
 }

@@ -27,6 +27,7 @@ def test_nms_matches_torchvision_class_by_class(backend):
     boxes, scores, _, classes = clustered(900)
     keep = nms(boxes, scores, classes, 0.6)
     assert (scores[keep].diff() <= 0).all()
+    assert torch.equal(nms(boxes, scores, classes, 0.6, limit=7), keep[:7])
     for label in range(3):
         (members,) = torch.where(classes == label)
         expected = members[torchvision.ops.nms(boxes[members], scores[members], 0.6)]

@@ -43,9 +43,10 @@ def plain_nms(
     apart = apart + groups[:, None] * (2 * reach + 1)
     # Distinct scores leave torchvision no tie to break.
     ranks = torch.ones_like(apart[:, 0]).cumsum(0)
-    return order[
-        _FirstKept.apply(apart[order], 1 / ranks, threshold, 2**31 - 1 if limit is None else limit)
-    ]
+    ranked = apart[order], 1 / ranks, threshold
+    if limit is not None and torch.onnx.is_in_onnx_export():
+        return order[_FirstKept.apply(*ranked, limit)]
+    return order[torchvision.ops.nms(*ranked)[:limit]]
 
 
 def plain_nms_leaders(boxes: Tensor, keys: Tensor, groups: Tensor, threshold: float) -> Tensor:

@@ -127,5 +127,5 @@ def _create(name: str, features: list[str], pretrained: bool, options: dict[str,
     except OSError as error:
         raise ValueError(
             f"cannot download the weights of {name} ({type(error).__name__}). "
-            "Its `pretrained=False` starts from random ones."
+            "Its `pretrained=False` and `freeze_at=0` start from random ones."
         ) from error
