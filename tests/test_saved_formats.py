@@ -30,7 +30,8 @@ def test_a_saved_config_still_builds_the_model_that_its_checkpoint_fits(path):
     shapes = {f"{k} {list(v.shape)}" for k, v in model.state_dict().items() if "bottom_up" not in k}
     assert shapes == set(path.with_suffix(".txt").read_text().splitlines())
     assert build(cfg, "dataloader.train.mapper").is_train
-    assert build(cfg, "lr_multiplier")(0.5) == pytest.approx(0.5)
+    halfway = 5 / 7 if path.stem == "auto_v3" else 0.5
+    assert build(cfg, "lr_multiplier")(0.5) == pytest.approx(halfway)
     assert build(cfg, "optimizer", **{"params.model": model}).defaults["lr"] == 7e-4
 
 

@@ -12,6 +12,7 @@ import torch
 
 from .. import page
 from ..config import load_config
+from ..config.saving import config_text
 from ..data.box_files import BoxFile
 from ..data.dataset import Dataset
 from ..data.formats.labels import Labels
@@ -99,9 +100,8 @@ def _trained(
     dataset: Dataset, outputs: Outputs, overrides: Sequence[str], levels: WhiteLevels
 ) -> Refiner:
     """A model is named after its data and settings, so a repeated audit finds it or resumes it."""
-    key = hashlib.sha256(
-        repr((dataset.fingerprint(with_pixels=True), overrides)).encode()
-    ).hexdigest()
+    recipe = config_text(load_config("box_refiner.py", "", overrides))
+    key = hashlib.sha256(repr((dataset.fingerprint(with_pixels=True), recipe)).encode()).hexdigest()
     folder = RunFolder(outputs.folder / "models" / key[:12])
     if not folder.final.exists():
         content = {
