@@ -15,9 +15,12 @@ from torch.testing import assert_close
 from iou_d2 import Predictor, Refiner
 from iou_d2.cli.main import main
 from iou_d2.errors import UserError
+from iou_d2.inference.moving import as_planes
 from iou_d2.modeling import Rescoring, ZoomLessons
+from iou_d2.modeling.boxes import widened
 from iou_d2.modeling.zoom.lessons import augmented
 from iou_d2.modeling.zoom.rescoring import Moved
+from iou_d2.modeling.zoom.support import edge_support
 
 
 @pytest.fixture(scope="module")
@@ -181,6 +184,28 @@ def test_refine_rescores_and_prints_what_it_gained(refiner_run, shapes, tmp_path
     assert "made these boxes worse" in capsys.readouterr().out
 
 
+@torch.no_grad()
+def test_labels_have_more_support_than_loose_boxes_and_a_mirror_changes_nothing(
+    refiner_run, shapes
+):
+    zoom, content = Refiner(refiner_run).model.zoom, runs.read(shapes / "val.json")
+    ids, ratios = [x["id"] for x in content["categories"]], []
+    for entry in content["images"]:
+        objects = [x for x in content["annotations"] if x["image_id"] == entry["id"]]
+        boxes = torch.tensor([corners(x["bbox"]) for x in objects], dtype=torch.float32)
+        classes = torch.tensor([ids.index(x["category_id"]) for x in objects])
+        image = as_planes(cv2.imread(str(shapes / entry["file_name"])), "RGB")
+        support = edge_support(zoom, image, boxes, classes)
+        mirrored = torch.tensor([64, 0, 64, 0]) + boxes[:, [2, 1, 0, 3]] * torch.tensor(
+            [-1, 1, -1, 1]
+        )
+        assert edge_support(zoom, image.flip(2), mirrored, classes) == pytest.approx(
+            support, abs=1e-3
+        )
+        ratios += (support / edge_support(zoom, image, widened(boxes, 0.15), classes)).tolist()
+    assert np.median(ratios) > 1.5
+
+
 def test_audit_finds_loose_labels_and_corrects_only_those(shapes, tmp_path, capsys):
     data, truth = shutil.copytree(shapes, tmp_path / "data"), runs.read(shapes / "train.json")
     content = runs.read(shapes / "train.json")
@@ -208,6 +233,7 @@ def test_audit_finds_loose_labels_and_corrects_only_those(shapes, tmp_path, caps
     corrected = runs.read(tmp_path / "out/corrected/train.json")["annotations"]
     changed = {x["id"] for x, y in zip(corrected, content["annotations"], strict=True) if x != y}
     assert changed == {x["id"] for x in rows if x["flagged"]}
+    assert changed == {x["id"] for x in rows if x["looseness"] > 0.1 > x["support"]}
     gains = [
         oracles.iou(corners(new["bbox"]), corners(true["bbox"]))
         - oracles.iou(corners(old["bbox"]), corners(true["bbox"]))

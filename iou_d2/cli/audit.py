@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=0.2,
         metavar="X",
-        help="the looseness from which a box is corrected (default: 0.2)",
+        help="the looseness from which a poorly supported box is corrected (default: 0.2)",
     )
     add(
         "--show",

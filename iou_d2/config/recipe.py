@@ -21,7 +21,7 @@ class _Budget(NamedTuple):
     workers: int
 
 
-_CPU = _Budget(sizes=(320, 640), crop=352, batch=4, steps=(400, 1900), workers=0)
+_CPU = _Budget(sizes=(320, 640), crop=352, batch=4, steps=(400, 1700), workers=0)
 _GPU = _Budget(sizes=(512, 1024), crop=640, batch=16, steps=(1000, 60000), workers=4)
 _EPOCHS = 60
 # The smallest fifth of the objects should be this many pixels across: three cells of stride 8.

@@ -15,16 +15,21 @@ from ..modeling import Rescoring, Zoom
 from ..modeling.zoom.rescoring import Moved
 
 
-def move_by_zoom(
-    zoom: Zoom, input_format: str, bgr: np.ndarray, boxes: Tensor, classes: Tensor
-) -> Moved:
+def as_planes(bgr: np.ndarray, input_format: str) -> Tensor:
+    """[3, H, W] bytes in a model's colour order."""
     pixels = (
         cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB)
         if input_format == "RGB"
         else np.require(bgr, requirements="W")
     )
+    return torch.from_numpy(pixels).permute(2, 0, 1)
+
+
+def move_by_zoom(
+    zoom: Zoom, input_format: str, bgr: np.ndarray, boxes: Tensor, classes: Tensor
+) -> Moved:
     device = zoom.seen.device
-    moved = zoom(torch.from_numpy(pixels).permute(2, 0, 1), boxes.to(device), classes.to(device))
+    moved = zoom(as_planes(bgr, input_format), boxes.to(device), classes.to(device))
     return Moved(*(x.cpu() for x in moved))
 
 

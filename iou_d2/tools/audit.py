@@ -20,22 +20,29 @@ from ..data.images import WhiteLevels, encode_image, read_image
 from ..data.sources import merged, white_levels
 from ..data.splitting import hold_out
 from ..drawing import close_up
+from ..engine.hardware import inferring
 from ..engine.run_folder import RunFolder
 from ..engine.training import run_training
 from ..errors import UserError
+from ..inference.moving import as_planes
 from ..inference.refiner import Refiner
-from ..modeling.boxes import iou
+from ..modeling.boxes import clip, iou
+from ..modeling.zoom.support import edge_support
 from ..outputs import Outputs
 from .moves import Move, corners, images_with_boxes, moves_of, sized
 
 logger = logging.getLogger(__name__)
+
+# A label with more support than this may well be right, so it is never replaced.
+_MOST_SUPPORT = 0.1
 
 
 @dataclass
 class Finding:
     move: Move
     overlap: float  # of the old box with the proposed one
-    looseness: float  # what the ranking goes by
+    looseness: float  # what the proposal should gain
+    support: float  # that the pixels give to the old box's edges
 
 
 def audit(
@@ -70,8 +77,11 @@ def audit(
         for path, image, entries in images_with_boxes(boxes, paths, levels, failures):
             findings += _judge(refiner, path, image, entries)
 
-    findings.sort(key=lambda x: -x.looseness)
-    flagged = [x for x in findings if x.looseness > flag_above]
+    def is_flagged(finding: Finding) -> bool:
+        return finding.looseness > flag_above and finding.support < _MOST_SUPPORT
+
+    findings.sort(key=lambda x: (not is_flagged(x), x.support))
+    flagged = list(filter(is_flagged, findings))
     for finding in flagged:
         fields, box = finding.move.entry.fields, sized(finding.move.after)
         if fields.get("area") and not fields.get("segmentation"):  # it was the box's own
@@ -130,14 +140,20 @@ def _trained(
 
 
 def _judge(refiner: Refiner, path: Path, image: np.ndarray, entries: list) -> list[Finding]:
-    given = corners(entries)
+    given = torch.from_numpy(corners(entries)).float()
     seen = refiner(image, given, [x.name for x in entries])
-    overlaps = iou(torch.from_numpy(given).float(), seen.pred_boxes.tensor)
+    if not (moves := moves_of(path, entries, seen)):
+        return []
+    given, seen = given[seen.moved], seen[seen.moved]
+    overlaps = iou(given, seen.pred_boxes.tensor)
     # How far a sure proposal is from the label, and how much better it is judged to be. Distance
     # alone would flag good labels of objects that the model finds hard.
     looseness = (seen.pred_ious * (1 - overlaps) + seen.pred_ious - seen.given_ious) / 2
-    moves = moves_of(path, entries, seen)
-    return [Finding(x, overlaps[k].item(), looseness[k].item()) for k, x in moves.items()]
+    planes, inside = as_planes(image, refiner.input_format), clip(given, image.shape[:2])
+    with inferring(refiner.model, refiner.dtype):
+        support = edge_support(refiner.model.zoom, planes, inside, seen.pred_classes)
+    columns = (x.tolist() for x in (overlaps, looseness, support))
+    return [Finding(*x) for x in zip(moves.values(), *columns, strict=True)]
 
 
 def _row(finding: Finding, rank: int, flagged: bool) -> dict:
@@ -145,6 +161,7 @@ def _row(finding: Finding, rank: int, flagged: bool) -> dict:
     ids = {key: move.entry.fields[key] for key in ("id", "image_id") if key in move.entry.fields}
     figures = {
         "looseness": finding.looseness,
+        "support": finding.support,
         "overlap": finding.overlap,
         "given_iou": move.given_iou,
         "pred_iou": move.pred_iou,

@@ -1,5 +1,7 @@
 """Zoom: PrRoIPool crops each box from the full-size image, and a network moves its edges."""
 
+from collections.abc import Iterator
+
 import torch
 from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
@@ -103,9 +105,8 @@ class Zoom(nn.Module):
         host = torch.cat([inside, looked_at[:, None].to(inside.dtype)], 1).cpu()
         rows = rows_where(host[:, 4] > 0)
         given, rows = host[rows, :4], rows.to(boxes.device, non_blocking=True)
-        labels, chunk = classes[rows], _CHUNK.get(boxes.device.type, 128)
-        parts = zip(in_chunks(given, chunk), in_chunks(labels, chunk), strict=True)
-        reading = torch.cat([self._read(image.cpu(), *x) for x in parts])
+        labels = classes[rows]
+        reading = torch.cat([self._read(image.cpu(), *x) for x in chunks(given, labels)])
         edges, given_ious, ious, probs = reading.split([4, 1, 1, 1], 1)
 
         given, trust = inside[rows], self.met.mean(1, keepdim=True)[labels]
@@ -142,6 +143,12 @@ class Zoom(nn.Module):
         result = result[keep[passing]]
         result.scores = scores[passing]
         return result
+
+
+def chunks(boxes: Tensor, classes: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """As many at a time as suit the device of `classes`."""
+    size = _CHUNK.get(classes.device.type, 128)
+    return zip(in_chunks(boxes, size), in_chunks(classes, size), strict=True)
 
 
 def originals(batched_inputs: list[dict]) -> list[Tensor]:
