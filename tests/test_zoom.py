@@ -1,5 +1,6 @@
 import shutil
 
+import cv2
 import numpy as np
 import oracles
 import pytest

@@ -81,7 +81,7 @@ class Mosaic:
         key = record["file_name"], record.get("image_id")
         if key not in self._kept:
             scene = read(record)
-            scale = max(resize.short_edge_length) / min(_size(scene))
+            scale = min([max(resize.short_edge_length), resize.max_size] / np.sort(_size(scene)))
             if 0 < scale < 1:
                 scene = _resized(scene, np.ceil(scale * _size(scene)).astype(int))
             if len(self._kept) > 1.25 * WINDOW:
