@@ -3,6 +3,10 @@
 from importlib import import_module
 from typing import Any
 
+from . import compat
+
+compat.install()
+
 _HOMES = {
     "Predictor": ".inference.predictor",
     "Refiner": ".inference.refiner",
