@@ -13,7 +13,7 @@ from detectron2.evaluation.coco_evaluation import instances_to_coco_json
 
 from iou_d2 import Predictor, load_config
 from iou_d2.data.dataset import Dataset
-from iou_d2.engine.assembly import read_data
+from iou_d2.engine.builders import read_data
 from iou_d2.files import write_json
 
 from .harness import in_new_process, resident, show

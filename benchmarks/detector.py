@@ -27,8 +27,8 @@ from iou_d2.checkpoint.files import Weights, write_weights
 from iou_d2.config import build, load_config, save_config
 from iou_d2.engine.hardware import has_bfloat16
 from iou_d2.engine.trainer import Trainer
+from iou_d2.lazy import without_downloads
 from iou_d2.modeling.boxes import iou
-from iou_d2.nodes import without_downloads
 
 from . import inputs
 from .harness import in_new_process, resident, show, speed_up, time_side_by_side

@@ -17,7 +17,7 @@ from detectron2.structures import Boxes, Instances
 from iou_d2 import Predictor, load_config
 from iou_d2.acceleration import use_our_poolers
 from iou_d2.data.images import read_image
-from iou_d2.engine import assembly
+from iou_d2.engine import builders
 from iou_d2.evaluation.evaluator import to_results
 from iou_d2.evaluation.scoring import score
 from iou_d2.export.exporting import export
@@ -89,8 +89,8 @@ def _table(title: str, models: dict[str, Detect], pytorch: Predictor) -> None:
     models["`Predictor`, in PyTorch"] = lambda x: pytorch(x)["instances"]
     calls = [partial(lambda f: [f(x) for x in images], f) for f in models.values()]
     times = [ms / len(images) for ms in time_side_by_side(*calls, rounds=3)]
-    val = assembly.read_data(pytorch.cfg, "val").val
-    val, rows = assembly.as_configured(pytorch.cfg, "val", val, pytorch.categories), []
+    val = builders.read_data(pytorch.cfg, "val").val
+    val, rows = builders.as_configured(pytorch.cfg, "val", val, pytorch.categories), []
     for k, (name, detect) in enumerate(models.items()):
         results = [to_results(detect(read_image(x["file_name"]))) for x in val.records]
         gain = speed_up(times[k - 1], times[k], 2) if name.endswith("int8") else None

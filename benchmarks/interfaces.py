@@ -14,8 +14,8 @@ from iou_d2 import Predictor
 from iou_d2.acceleration import accelerate
 from iou_d2.config import build, fitting, load_config
 from iou_d2.engine.trainer import Trainer
+from iou_d2.lazy import without_downloads
 from iou_d2.methods import METHODS
-from iou_d2.nodes import without_downloads
 
 from .harness import show, speed_up, time_side_by_side
 from .stock import stock_model

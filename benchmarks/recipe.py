@@ -8,8 +8,8 @@ import cv2
 from detectron2.utils.events import EventStorage
 
 from iou_d2 import Predictor, load_config
-from iou_d2.engine.assembly import build_model
-from iou_d2.engine.preparing import fit
+from iou_d2.engine.builders import build_model
+from iou_d2.engine.setup import fit
 from iou_d2.engine.trainer import Trainer
 from iou_d2.engine.training import build_trainer
 

@@ -12,7 +12,7 @@ from iou_d2 import Predictor
 from iou_d2.cli.main import main
 from iou_d2.data.images import read_image
 from iou_d2.data.shapes import generate
-from iou_d2.engine.assembly import read_data
+from iou_d2.engine.builders import read_data
 
 from .stock import stock_model
 

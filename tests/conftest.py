@@ -1,3 +1,5 @@
+import iou_d2  # noqa: F401  # isort: skip
+
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -12,7 +14,7 @@ from torch.utils import cpp_extension
 from iou_d2.cli.main import main
 from iou_d2.config import save_config
 from iou_d2.data.shapes import generate
-from iou_d2.ops import backends, library, plain_nms, plain_pooling
+from iou_d2.ops import backends, library, reference_nms, reference_pooling
 
 ROOT = Path(__file__).parent.parent
 OPERATORS = ["pool", "_pool_feature_grad", "_pool_box_grad", "nms_leaders", "soft_nms"]
@@ -56,9 +58,9 @@ def backend(request, monkeypatch):
             pytest.skip("needs a GPU")
         monkeypatch.setattr(backends, "CUDA_KERNELS", str(int(name == "cuda")))
     elif name == "twin":
-        monkeypatch.setattr(library.kernels, "pool", plain_pooling.plain_pool_pyramid)
-        monkeypatch.setattr(library.kernels, "nms_leaders", plain_nms.plain_nms_leaders)
-        monkeypatch.setattr(library.kernels, "soft_nms", plain_nms.plain_soft_nms)
+        monkeypatch.setattr(library.kernels, "pool", reference_pooling.reference_pool_pyramid)
+        monkeypatch.setattr(library.kernels, "nms_leaders", reference_nms.reference_nms_leaders)
+        monkeypatch.setattr(library.kernels, "soft_nms", reference_nms.reference_soft_nms)
     elif name == "emulated cuda":
         if sys.platform != "linux":
             pytest.skip("the emulation needs Linux")

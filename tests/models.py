@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 from iou_d2.checkpoint.files import Weights, write_weights
 from iou_d2.config import add_methods, build, fitting, load_config, save_config
-from iou_d2.nodes import slots_of, without_downloads
+from iou_d2.lazy import slots_of, without_downloads
 
 SIZES = [(96, 128), (80, 100)]
 CLASSES = 3

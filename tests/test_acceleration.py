@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from iou_d2.acceleration import accelerate
 from iou_d2.ops.convolution import winograd_conv2d, winograd_weights
-from iou_d2.ops.rows import BiasGelu, RowNorm, residual_mlp
+from iou_d2.ops.dense_layers import BiasGelu, RowNorm, residual_mlp
 
 ISAS = ["baseline", "avx2", "avx512"]
 

@@ -14,10 +14,10 @@ from PIL import Image
 from iou_d2.config import load_config
 from iou_d2.data.formats.coco import read_coco
 from iou_d2.data.images import read_header, read_image
-from iou_d2.engine.preparing import fit
+from iou_d2.engine.setup import fit
 from iou_d2.errors import UserError
 from iou_d2.evaluation.scoring import score
-from iou_d2.nodes import build
+from iou_d2.lazy import build
 
 
 @pytest.fixture

@@ -29,8 +29,8 @@ from iou_d2 import modeling as m
 from iou_d2.cli.main import main
 from iou_d2.config import build, fitting, load_config
 from iou_d2.errors import UserError
+from iou_d2.lazy import without_downloads
 from iou_d2.methods import METHODS
-from iou_d2.nodes import without_downloads
 
 NAMES = ["ellipse", "rectangle", "triangle"]
 FASTER = ZOO / "COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml"

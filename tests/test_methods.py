@@ -9,9 +9,9 @@ from models import detections_of, fields, losses_of, make_batch, tiny_config, ti
 from iou_d2.config import add_methods, build, load_config, save_config
 from iou_d2.config.saving import as_saved
 from iou_d2.errors import UserError
+from iou_d2.lazy import without_downloads
 from iou_d2.methods import METHODS as TABLE
 from iou_d2.model_zoo import list_configs
-from iou_d2.nodes import without_downloads
 
 METHODS = {name: x for name, x in TABLE.items() if x.edit}
 BUNDLES = TABLE.keys() - METHODS.keys()

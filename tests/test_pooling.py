@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchvision.ops import roi_align
 
 from iou_d2.ops import PrRoIPool, backends, library, pool_pyramid, prroi_pool
-from iou_d2.ops.plain_pooling import TiledPooling, plain_pool_pyramid
+from iou_d2.ops.reference_pooling import TiledPooling, reference_pool_pyramid
 
 NAN, INF = float("nan"), float("inf")
 LAYOUTS = {
@@ -36,7 +36,7 @@ def with_gradients(pool, features, rois, grad):
 def twin(size, scale=1.0):
     def pool(features, rois):
         levels = torch.zeros(len(rois), dtype=torch.int64)
-        return plain_pool_pyramid([features], rois, levels, [scale], *size, -1, True)
+        return reference_pool_pyramid([features], rois, levels, [scale], *size, -1, True)
 
     return pool
 

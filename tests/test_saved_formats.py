@@ -17,7 +17,7 @@ from iou_d2 import Predictor
 from iou_d2.cli.main import main
 from iou_d2.config import build, load_config
 from iou_d2.errors import UserError
-from iou_d2.nodes import without_downloads
+from iou_d2.lazy import without_downloads
 
 SAVED = sorted((Path(__file__).parent / "saved").glob("*.yaml"))
 

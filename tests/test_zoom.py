@@ -17,6 +17,8 @@ from torch.testing import assert_close
 
 from iou_d2 import Predictor, Refiner
 from iou_d2.cli.main import main
+from iou_d2.commands import audit
+from iou_d2.commands import refined_boxes as moves
 from iou_d2.errors import UserError
 from iou_d2.inference.moving import as_planes
 from iou_d2.modeling import Rescoring, ZoomLessons
@@ -24,7 +26,6 @@ from iou_d2.modeling.boxes import widened
 from iou_d2.modeling.zoom.lessons import augmented
 from iou_d2.modeling.zoom.rescoring import Moved
 from iou_d2.modeling.zoom.support import edge_support
-from iou_d2.tools import audit, moves
 
 
 @pytest.fixture(scope="module")

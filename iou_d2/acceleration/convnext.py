@@ -6,7 +6,7 @@ from timm.layers import GELU, LayerNorm2d, Mlp
 from timm.models.convnext import ConvNeXtBlock
 from torch import Tensor, nn
 
-from ..ops.rows import residual_mlp
+from ..ops.dense_layers import residual_mlp
 from .layers import FastLayerNorm, gelu_with_bias, is_float32_test, normalised, product
 
 # Beyond this many channels, the fused kernel's tiles outgrow the cache.

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..ops.convolution import DepthwiseConvolution, winograd_conv2d, winograd_weights
-from ..ops.rows import BiasGelu, RowNorm, linear
+from ..ops.dense_layers import BiasGelu, RowNorm, linear
 
 
 def _is_plain(x: Tensor) -> bool:

@@ -12,14 +12,14 @@ from omegaconf import DictConfig
 
 from ..config import fitting, load_config
 from ..config.saving import as_saved
-from ..engine.assembly import read_data
+from ..engine.builders import read_data
 from ..engine.run_folder import RunFolder
 from ..engine.training import run_training
 from ..engine.validation import run_evaluation
 from ..errors import UserError, listing
 from ..files import read_json
+from ..lazy import differences
 from ..methods import METHODS, registry
-from ..nodes import differences
 from ..outputs import Outputs, digest
 
 logger = logging.getLogger(__name__)

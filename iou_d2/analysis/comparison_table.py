@@ -10,12 +10,12 @@ from detectron2.utils.events import EventStorage
 from tabulate import tabulate
 from tqdm import tqdm
 
-from ..engine import assembly
+from ..engine import builders
 from ..engine.hardware import inferring, mixed_dtype
-from ..engine.preparing import fit
+from ..engine.setup import fit
 from ..engine.training import build_trainer
 from ..evaluation.evaluator import HEADLINE, to_results
-from ..nodes import build
+from ..lazy import build
 from . import plots
 from .comparison import Comparison, Recipe
 
@@ -55,7 +55,7 @@ def _timings(comparison: Comparison, recipe: Recipe, seed: int) -> dict[str, lis
     """Taken afresh for all sets in a row, so that they compare even if the trainings were apart."""
     cfg = comparison.config(recipe, seed, trained=True)
     weights, classes, splits = fit(cfg)
-    model, val = assembly.build_model(cfg, weights, classes, "all"), splits.val
+    model, val = builders.build_model(cfg, weights, classes, "all"), splits.val
     assert val is not None
     sample = val.records[:: max(1, len(val.records) // 20)][:20]
     inputs = cycle(map(build(cfg, "dataloader.test.mapper"), sample))

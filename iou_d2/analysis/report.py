@@ -15,7 +15,7 @@ from .. import page
 from ..data.dataset import Dataset
 from ..data.images import WhiteLevels, encode_image, read_image
 from ..drawing import AFTER, BEFORE, TRUTH, close_up, draw_boxes, gallery
-from ..engine import assembly
+from ..engine import builders
 from ..errors import UserError, listing
 from ..evaluation.evaluator import HEADLINE
 from ..inference.limits import detection_limit, more_room
@@ -145,10 +145,10 @@ def report_on_training(cfg: DictConfig) -> None:
 
 
 def _validation_sample(predictor: Predictor, count: int) -> Dataset:
-    dataset = assembly.read_data(predictor.cfg, "val").val
+    dataset = builders.read_data(predictor.cfg, "val").val
     if dataset is None:
         raise UserError("a report needs validation data: add --set data.val_json=FILE")
-    dataset = assembly.as_configured(predictor.cfg, "val", dataset, predictor.categories)
+    dataset = builders.as_configured(predictor.cfg, "val", dataset, predictor.categories)
     chosen = np.random.default_rng(0).permutation(len(dataset))[:count]
     dataset = dataset.with_records([dataset[index] for index in sorted(chosen)])
     if not dataset.objects():

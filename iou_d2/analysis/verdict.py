@@ -7,7 +7,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from ..nodes import leaves, plain
+from ..lazy import leaves, plain
 
 # Training has converged if its last quarter gained less than this much AP or, where it was not
 # evaluated along the way, lowered the loss by less than this share. Much of a loss never goes,

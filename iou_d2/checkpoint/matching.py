@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from ..data.dataset import Category, class_names
 from ..errors import UserError, listing
+from ..lazy import leaves, plain
 from ..modeling.backbone.timm import IMAGENET_STD
 from ..modeling.backbone.trunk import trunks
-from ..nodes import leaves, plain
 from .files import Weights
 
 logger = logging.getLogger(__name__)

@@ -37,9 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from ..commands.audit import audit
     from ..data.box_files import open_labels
     from ..outputs import owning
-    from ..tools.audit import audit
 
     if not 0 < args.flag_above <= 1:
         raise UserError(f"--flag-above must be above 0 and at most 1, not {args.flag_above}")

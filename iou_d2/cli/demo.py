@@ -12,6 +12,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..analysis.demo import run_demo
+    from ..commands.demo import run_demo
 
     run_demo(args.output, args.steps, args.images, args.overrides)

@@ -24,9 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from ..commands.predict import Prediction, find_inputs
     from ..inference.predictor import Predictor
     from ..outputs import owning
-    from ..tools.predict import Prediction, find_inputs
 
     paths = find_inputs(args.images)
     predictor = Predictor(args.run_dir, score_thresh=args.score_thresh, **run_options(args))

@@ -46,8 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from ..commands.refine import Refinement
     from ..data.box_files import BoxFile, open_labels, truth_for
-    from ..tools.refine import Refinement
 
     refiner = open_any(args, prefer_zoom=True)
     labels = open_labels(args.annotations, args.image_root) if args.annotations else []

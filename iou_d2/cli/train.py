@@ -56,7 +56,7 @@ def _config(args: argparse.Namespace) -> Any:
     from ..config import load_config
     from ..config.saving import is_saved_config
     from ..engine.run_folder import RunFolder
-    from ..nodes import as_literal
+    from ..lazy import as_literal
 
     import_all(args.imports)
     cfg = load_config(args.config_file, ",".join(args.methods), args.overrides)

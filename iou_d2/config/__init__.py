@@ -1,7 +1,7 @@
 """Loading, editing and saving configs."""
 
-from ..nodes import build
-from .adding import add_methods
+from ..lazy import build
+from .integration import add_methods
 from .loading import load_config
 from .saving import save_config, unpickle
 

@@ -6,8 +6,8 @@ from detectron2.modeling.backbone.fpn import LastLevelMaxPool, LastLevelP6P7
 from omegaconf import DictConfig
 
 from ..errors import UserError
+from ..lazy import output_shapes, target_of
 from ..modeling import BalancedFPN, TimmBackbone
-from ..nodes import output_shapes, target_of
 
 
 def use_backbone(model: DictConfig, name: str) -> None:

@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from ..data import ImageMapper
 from ..data.dataset import Category, Dataset, class_names
 from ..errors import UserError
-from ..nodes import as_literal, calls, plain, slots_of, target_of
+from ..lazy import as_literal, calls, plain, slots_of, target_of
 from .backbones import use_backbone
 
 logger = logging.getLogger(__name__)

@@ -9,9 +9,9 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from omegaconf import DictConfig, OmegaConf
 
 from ..errors import UserError
+from ..lazy import as_literal
 from ..methods import apply_methods
 from ..model_zoo import get_config_file, run_config_file
-from ..nodes import as_literal
 from .migrations import migrate
 from .overrides import apply_overrides, split_pairs
 from .saving import FORMAT_VERSION, read_yaml, restore_surroundings

@@ -2,7 +2,7 @@
 
 from omegaconf import DictConfig, OmegaConf
 
-from ..nodes import timm_backbones
+from ..lazy import timm_backbones
 from .stock import unread_keys
 
 

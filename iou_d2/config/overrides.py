@@ -12,7 +12,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ..errors import UserError, nearest
-from ..nodes import as_literal, leaves, target_of
+from ..lazy import as_literal, leaves, target_of
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 # Fitting to the data checks these.

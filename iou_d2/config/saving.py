@@ -21,7 +21,7 @@ from omegaconf import DictConfig, OmegaConf, SCMode
 from ..data.registered import is_coco_file
 from ..errors import UserError
 from ..files import write_text
-from ..nodes import build, plain
+from ..lazy import build, plain
 
 FORMAT_VERSION = 3
 

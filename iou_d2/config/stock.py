@@ -11,9 +11,9 @@ from fvcore.common.param_scheduler import MultiStepParamScheduler
 from omegaconf import DictConfig, OmegaConf
 
 from ..errors import UserError, nearest
-from ..methods.hosts import adopt_model, use_our_mappers
+from ..lazy import leaves, plain, target_of
+from ..methods.adapters import adopt_model, use_our_mappers
 from ..model_zoo import get_config
-from ..nodes import leaves, plain, target_of
 from ..solver import Warmup
 
 

@@ -21,13 +21,13 @@ from fvcore.common.param_scheduler import ParamScheduler
 from omegaconf import DictConfig
 
 from ..errors import UserError
-from ..methods.hosts import adopt_model
+from ..lazy import as_literal, build, leaves, output_shapes, plain
+from ..methods.adapters import adopt_model
 from ..methods.papers import cascade
 from ..model_zoo import get_config
 from ..modeling import PyramidPooler
 from ..modeling.poolers import POOLER_TYPES
 from ..modeling.subclasses import overridden
-from ..nodes import as_literal, build, leaves, output_shapes, plain
 from ..solver import PreciseNorms
 from .backbones import use_backbone
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..errors import UserError
 from ..files import read_json
 from .checks import Faults, category_name, check_size, id_key, is_crowd, namesakes, under
-from .conventions import Survey, numbers, parse_box
+from .conventions import ConventionCheck, numbers, parse_box
 from .dataset import Category, Dataset
 from .formats import find_labels, yolo
 from .formats.coco import CocoLabels
@@ -87,7 +87,7 @@ class BoxFile:
             and all(isinstance(header.get(x), list) for x in ("images", "categories"))
         ):
             raise UserError(f"{owner.source} needs `images` and `categories`")
-        faults, survey, used = Faults(part.source), Survey(), {}
+        faults, survey, used = Faults(part.source), ConventionCheck(), {}
         names = _by_id(faults, "categories", header["categories"])
         images = _by_id(faults, "images", header["images"])
 

@@ -13,7 +13,7 @@ from detectron2.structures import BoxMode
 from tqdm import tqdm
 
 from ..errors import UserError, listing
-from .conventions import Survey, numbers, parse_box
+from .conventions import ConventionCheck, numbers, parse_box
 from .dataset import Category, Dataset, tidy_name
 from .images import Header, read_header
 
@@ -163,7 +163,12 @@ class _Reader:
     """Parses one entry at a time: categories first, then images, then annotations."""
 
     def __init__(self, locate: Locate, faults: Faults, repeats: bool) -> None:
-        self.locate, self.faults, self.repeats, self.survey = locate, faults, repeats, Survey()
+        self.locate, self.faults, self.repeats, self.survey = (
+            locate,
+            faults,
+            repeats,
+            ConventionCheck(),
+        )
         self.seen: dict[str, set[str]] = {"category": set(), "image": set(), "annotation": set()}
         self.positions: dict[str, int] = {}
         self.records: dict[str, dict] = {}

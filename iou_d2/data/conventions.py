@@ -70,7 +70,7 @@ def parse_box(entry: dict) -> list[float]:
     return [x + (width - across) / 2, y + (height - down) / 2, across, down]
 
 
-class Survey:
+class ConventionCheck:
     """Looks at a file's boxes together, as one box alone rarely gives its convention away."""
 
     def __init__(self) -> None:

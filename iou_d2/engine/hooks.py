@@ -52,7 +52,7 @@ class ProgressLine(EventWriter):
         logger.info(f"step {steps_done}/{self.max_iter}  {left} left  {losses}")
 
 
-class Milestones(HookBase):
+class EvalAndCheckpoint(HookBase):
     """Saves and evaluates periodically and at the end, and saves when asked to stop.
 
     Args:

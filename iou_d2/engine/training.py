@@ -22,13 +22,13 @@ from ..data import TrainLoader
 from ..data.dataset import Dataset
 from ..errors import UserError, listing
 from ..files import write_text
-from ..nodes import as_literal, build, differences, plain
-from . import assembly
+from ..lazy import as_literal, build, differences, plain
+from . import builders
 from .averaging import WeightAverage
 from .hardware import mixed_dtype
-from .hooks import Milestones, ProgressLine, StoppedEarly
-from .preparing import fit, needed_weights
+from .hooks import EvalAndCheckpoint, ProgressLine, StoppedEarly
 from .run_folder import RunFolder
+from .setup import fit, needed_weights
 from .trainer import Trainer
 from .validation import Validation, raise_for_skipped
 
@@ -50,7 +50,7 @@ def run_training(cfg: DictConfig, resume: bool = False) -> dict[str, float]:
             _report_changes(earlier, cfg)
         text = config_text(cfg)  # refuses what cannot be saved
         torch.manual_seed(cfg.train.seed)
-        model = assembly.build_model(
+        model = builders.build_model(
             cfg, weights, classes, "all" if resumed else needed_weights(cfg)
         )
         weights, resumed = None, resumed and replace(resumed, tensors={})  # copies of the model
@@ -60,7 +60,7 @@ def run_training(cfg: DictConfig, resume: bool = False) -> dict[str, float]:
             raise UserError(f"{folder.path} has trained {start} steps, more than train.max_iter")
 
         trainer = build_trainer(cfg, model, splits.train, start)
-        own_loader = assembly.dataset_node(cfg, "val") is None and cfg.dataloader.test
+        own_loader = builders.dataset_node(cfg, "val") is None and cfg.dataloader.test
         validation = Validation(cfg, splits.val, model) if splits.val or own_loader else None
         if cfg.train.patience and validation is None:
             raise UserError("train.patience needs validation data")
@@ -70,7 +70,7 @@ def run_training(cfg: DictConfig, resume: bool = False) -> dict[str, float]:
         if cfg.train.report and not cfg.train.eval_period:
             periods["probe_step"] = end * 3 // 4  # for the report to tell whether AP still rose
         label = Weights("", {}, classes=list(classes), trained_with=wiring(cfg))
-        milestones = Milestones(folder, label, validation, resumed, **periods)
+        milestones = EvalAndCheckpoint(folder, label, validation, resumed, **periods)
         extras = _users_hooks(cfg)
         schedule = hooks.LRScheduler(scheduler=build(cfg, "lr_multiplier"))
         trainer.register_hooks([x for x in extras if isinstance(x, HookBase)])
@@ -99,7 +99,7 @@ def build_trainer(
     cfg: DictConfig, model: nn.Module, dataset: Dataset | None, start: int
 ) -> Trainer:
     np.random.seed(cfg.train.seed)  # from which Detectron2's samplers draw their own seeds
-    loader = assembly.build_loader(cfg, "train", dataset)
+    loader = builders.build_loader(cfg, "train", dataset)
     if isinstance(loader, TrainLoader):
         loader.start_iter = start
     else:  # it would start over with the same random numbers in every process

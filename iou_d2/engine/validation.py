@@ -17,8 +17,8 @@ from ..data.dataset import Dataset
 from ..errors import UserError, listing
 from ..evaluation.evaluator import HEADLINE, CocoScorer
 from ..files import write_json, write_text
-from ..nodes import branches, build, calls, plain
-from . import assembly
+from ..lazy import branches, build, calls, plain
+from . import builders
 from .hardware import inferring, mixed_dtype
 from .run_folder import RunFolder
 
@@ -32,7 +32,7 @@ class Validation:
         self.model, self.source = model, dataset.source if dataset else "dataloader.test"
         self.fingerprint = dataset.fingerprint(with_pixels=False) if dataset else ""
         self.dtype = mixed_dtype(cfg.train.amp, next(model.parameters()).device, training=False)
-        self.loader = assembly.build_loader(cfg, "val", dataset)
+        self.loader = builders.build_loader(cfg, "val", dataset)
         node = cfg.dataloader.evaluator
         by_name = any("dataset_name" in x for _, x in branches(plain(node)))
         if by_name and (cfg.data.val_json or cfg.data.path):
@@ -85,19 +85,19 @@ def open_for_evaluation(cfg: DictConfig) -> tuple[nn.Module, Dataset | None]:
     with_train = not (weights.classes or cfg.data.classes) and (
         cfg.data.train_json or cfg.data.path
     )
-    wanted: list[assembly.Split] = ["train", "val"] if with_train else ["val"]
-    splits = assembly.read_data(cfg, *wanted)
-    if splits.val is None and assembly.dataset_node(cfg, "val"):
+    wanted: list[builders.Split] = ["train", "val"] if with_train else ["val"]
+    splits = builders.read_data(cfg, *wanted)
+    if splits.val is None and builders.dataset_node(cfg, "val"):
         raise UserError("evaluation needs data.val_json or data.path")
     if splits.val is None and not weights.classes:
-        classes = assembly.classes_without_data(cfg, "val")
+        classes = builders.classes_without_data(cfg, "val")
     else:
-        classes = assembly.classes_of(cfg, weights, [splits.train, splits.val])
+        classes = builders.classes_of(cfg, weights, [splits.train, splits.val])
     fitting.apply_shorthands(cfg)
     fitting.set_classes(cfg, classes)
     fitting.raise_limits(cfg, splits.val.detection_limit() if splits.val else 0)
-    model = assembly.build_model(cfg, weights, classes, "all")
-    return model, splits.val and assembly.as_configured(cfg, "val", splits.val, classes)
+    model = builders.build_model(cfg, weights, classes, "all")
+    return model, splits.val and builders.as_configured(cfg, "val", splits.val, classes)
 
 
 def run_evaluation(cfg: DictConfig) -> dict[str, float]:

@@ -16,7 +16,7 @@ from detectron2.structures import Instances
 from ..acceleration import use_our_convnext, use_our_poolers
 from ..data.images import read_image
 from ..data.shapes import draw
-from ..engine.assembly import read_data
+from ..engine.builders import read_data
 from ..errors import UserError
 from ..inference.predictor import Predictor
 from ..inference.refiner import Refiner

@@ -12,13 +12,13 @@ from detectron2.structures import Boxes, Instances
 
 from ..data import ImageMapper
 from ..data.images import encode_image
-from ..engine.assembly import build_model
+from ..engine.builders import build_model
 from ..engine.hardware import inferring, mixed_dtype
 from ..errors import UserError
+from ..lazy import build, name_of
 from ..modeling.boxes import clip, extent, is_valid
 from ..modeling.subclasses import overridden
 from ..modeling.zoom.rescoring import Moved, Rescoring
-from ..nodes import build, name_of
 from .limits import is_full, more_room
 from .moving import move_boxes, move_by_zoom
 from .trained import TrainedRun

@@ -8,12 +8,12 @@ import torch
 from detectron2.structures import Instances
 from omegaconf import DictConfig
 
-from ..engine.assembly import build_model
+from ..engine.builders import build_model
 from ..engine.hardware import inferring, mixed_dtype
 from ..errors import UserError
+from ..lazy import plain, slots_of
 from ..modeling import BoxRefiner
 from ..modeling.zoom.rescoring import Moved
-from ..nodes import plain, slots_of
 from .moving import move_boxes, move_by_zoom
 from .trained import TrainedRun
 

@@ -11,10 +11,10 @@ from ..checkpoint.files import read_weights
 from ..config import fitting, load_config
 from ..data.dataset import class_names
 from ..data.images import to_bgr
-from ..engine import assembly
+from ..engine import builders
 from ..engine.run_folder import RunFolder
 from ..errors import UserError
-from ..nodes import as_literal, plain
+from ..lazy import as_literal, plain
 
 
 class TrainedRun:
@@ -48,8 +48,8 @@ class TrainedRun:
         train = None
         if not self.weights.classes:
             with suppress(UserError):
-                train = assembly.read_data(cfg, "train").train
-        self.categories = assembly.classes_of(cfg, self.weights, [train])
+                train = builders.read_data(cfg, "train").train
+        self.categories = builders.classes_of(cfg, self.weights, [train])
         self.has_ids = bool(self.weights.classes or train)
         self.class_names = class_names(self.categories)
         self.category_ids = [category["id"] for category in self.categories]

@@ -12,8 +12,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from .. import modeling as m
 from ..errors import UserError
-from ..nodes import name_of, output_shapes, plain, target_of
-from .hosts import fill, share_test_settings, slots
+from ..lazy import name_of, output_shapes, plain, target_of
+from .adapters import fill, share_test_settings, slots
 from .registry import method, register_method
 
 

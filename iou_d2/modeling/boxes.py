@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..ops.plain_pooling import on_device
+from ..ops.reference_pooling import on_device
 
 
 def iou(a: Tensor, b: Tensor) -> Tensor:

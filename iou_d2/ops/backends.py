@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .library import kernels
-from .plain_pooling import EXACT, plain_pool_pyramid
+from .reference_pooling import EXACT, reference_pool_pyramid
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ def _compare_on_a_hard_case(
     leaves = [x.requires_grad_() for x in [*maps, torch.tensor(boxes, device=device)]]
     levels, grad = torch.tensor([0, 1, 0, 1, 0, 0], device=device), noise(len(boxes), 70, 7, 5)
     results = []
-    for pool in (kernels.pool, plain_pool_pyramid):
+    for pool in (kernels.pool, reference_pool_pyramid):
         output = pool(leaves[:2], leaves[2], levels, [0.5, 0.25], 7, 5, EXACT, True)
         results.append([output, *torch.autograd.grad(output, leaves, grad)])
     names = ["output", "feature gradient", "feature gradient", "box gradient"]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .backends import has_kernels
 from .library import kernels
-from .plain_nms import plain_nms, plain_nms_leaders, plain_soft_nms
+from .reference_nms import reference_nms, reference_nms_leaders, reference_soft_nms
 
 # torchvision's NMS takes boxes^2 / 8 bytes on a GPU. More than these go to the CPU's kernel.
 _MAX_PLAIN_BOXES = 2**14
@@ -23,7 +23,7 @@ def nms_leaders(boxes: Tensor, keys: Tensor, groups: Tensor, iou_threshold: floa
     """Greedy NMS by falling key. Returns [N]: the box that removed each box, or itself if kept."""
     columns = [_float32(boxes), _float32(keys), groups]
     if _suits_the_twin(boxes):
-        return plain_nms_leaders(columns[0], columns[1], groups, iou_threshold)
+        return reference_nms_leaders(columns[0], columns[1], groups, iou_threshold)
     if not has_kernels(boxes):
         columns = [x.cpu() for x in columns]
     return kernels.nms_leaders(*columns, iou_threshold).to(boxes.device)
@@ -34,7 +34,7 @@ def nms(
 ) -> Tensor:
     """The first `limit` indices that torchvision's `batched_nms` keeps, at any coordinates."""
     if _suits_the_twin(boxes):
-        return plain_nms(_float32(boxes), _float32(scores), groups, iou_threshold, limit)
+        return reference_nms(_float32(boxes), _float32(scores), groups, iou_threshold, limit)
     return ranked_leaders(nms_leaders(boxes, scores, groups, iou_threshold), scores)[:limit]
 
 
@@ -83,7 +83,7 @@ def soft_nms(
     guide = None if ious is None else _float32(ious)
     settings = (float(iou_threshold), decay == "gaussian", float(sigma), float(min_score))
     if torch.jit.is_tracing() or has_kernels(boxes):
-        find = plain_soft_nms if torch.jit.is_tracing() else kernels.soft_nms
+        find = reference_soft_nms if torch.jit.is_tracing() else kernels.soft_nms
         decayed = find(boxes, scores, guide, groups, *settings)
     else:
         # In plain PyTorch each pick would cost several launches: one trip to the CPU is cheaper.

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .backends import has_kernels, has_prroi_kernels
 from .library import kernels
-from .plain_pooling import EXACT, TiledPooling, plain_pool_pyramid
+from .reference_pooling import EXACT, TiledPooling, reference_pool_pyramid
 
 
 def prroi_pool(
@@ -102,7 +102,7 @@ def pool_pyramid(
         compiled = False
     else:
         compiled = has_prroi_kernels(rois) if exact else has_kernels(rois)
-    pool = kernels.pool if compiled else plain_pool_pyramid
+    pool = kernels.pool if compiled else reference_pool_pyramid
     return pool(list(features), rois, levels, list(scales), height, width, sampling_ratio, aligned)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...ops import nms, pool_pyramid
-from ...ops.plain_pooling import on_device
+from ...ops.reference_pooling import on_device
 from ..boxes import at_most, clip, iou, is_finite, rows_where
 
 

@@ -28,7 +28,7 @@ from ..inference.refiner import Refiner
 from ..modeling.boxes import clip, iou
 from ..modeling.zoom.support import edge_support
 from ..outputs import Outputs
-from .moves import Move, close_ups, corners, images_with_boxes, moves_of, sized
+from .refined_boxes import Move, close_ups, corners, images_with_boxes, moves_of, sized
 
 logger = logging.getLogger(__name__)
 

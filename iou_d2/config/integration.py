@@ -10,10 +10,10 @@ from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
 from ..errors import UserError
+from ..lazy import build
 from ..methods import METHODS, apply_methods
-from ..methods.hosts import adopt_model
+from ..methods.adapters import adopt_model
 from ..methods.registry import parse
-from ..nodes import build
 from .overrides import apply_overrides
 from .yacs import add_our_keys, model_from_yacs
 

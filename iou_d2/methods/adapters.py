@@ -10,9 +10,9 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from .. import modeling as m
 from ..data import ImageMapper
 from ..errors import UserError
+from ..lazy import calls, name_of, plain, slots_of, target_of
 from ..modeling.roi_heads.staged import TEST_SETTINGS
 from ..modeling.subclasses import overridden
-from ..nodes import calls, name_of, plain, slots_of, target_of
 
 _OURS: dict[type, type] = {
     GeneralizedRCNN: m.IoURCNN,

@@ -20,7 +20,7 @@ EXACT = -1  # the sampling ratio that selects PrRoIPool's integral; others are R
 _CHUNK_ELEMENTS = 2**25
 
 
-def plain_pool_pyramid(
+def reference_pool_pyramid(
     features: list[Tensor],
     rois: Tensor,
     levels: Tensor,

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from tabulate import tabulate
 
+from ..analysis.report import report_on_training
 from ..config import load_config
 from ..data.shapes import generate
 from ..engine.training import run_training
 from ..evaluation.evaluator import HEADLINE
 from ..files import first_free, read_json
-from .report import report_on_training
 
 logger = logging.getLogger(__name__)
 

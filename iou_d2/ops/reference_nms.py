@@ -30,7 +30,7 @@ class _FirstKept(torch.autograd.Function):
         return graph.op("Gather", kept, constant(2), axis_i=1)
 
 
-def plain_nms(
+def reference_nms(
     boxes: Tensor, keys: Tensor, groups: Tensor, threshold: float, limit: int | None = None
 ) -> Tensor:
     """The kept indices by falling key. On a GPU, memory is quadratic in the boxes."""
@@ -49,9 +49,9 @@ def plain_nms(
     return order[torchvision.ops.nms(*ranked)[:limit]]
 
 
-def plain_nms_leaders(boxes: Tensor, keys: Tensor, groups: Tensor, threshold: float) -> Tensor:
+def reference_nms_leaders(boxes: Tensor, keys: Tensor, groups: Tensor, threshold: float) -> Tensor:
     """A removed box belongs to the first kept box of its group that overlaps it."""
-    kept = plain_nms(boxes, keys, groups, threshold)
+    kept = reference_nms(boxes, keys, groups, threshold)
     rows = torch.arange(boxes.shape[0], device=boxes.device)
     size = max(1, _CHUNK_ELEMENTS // max(1, len(kept)))
     leaders = []
@@ -77,7 +77,7 @@ def _overlaps(a: Tensor, b: Tensor) -> Tensor:
 
 
 @torch.jit.script_if_tracing
-def plain_soft_nms(
+def reference_soft_nms(
     boxes: Tensor,
     scores: Tensor,
     guide: Tensor | None,

@@ -6,10 +6,10 @@ from torch.optim import SGD
 
 from ..data import ImageMapper
 from ..errors import UserError
+from ..lazy import calls, plain, slots_of, target_of
 from ..model_zoo import get_config
-from ..nodes import calls, plain, slots_of, target_of
 from ..solver import parameter_groups
-from .hosts import use_our_mappers, with_our_slots
+from .adapters import use_our_mappers, with_our_slots
 from .registry import METHODS, method
 
 

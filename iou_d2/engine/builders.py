@@ -14,7 +14,7 @@ from ..data import load_dataset
 from ..data.dataset import Category, Dataset, class_names
 from ..data.sources import Split, Splits, given_classes, prepared, read_splits
 from ..errors import UserError
-from ..nodes import build, plain, slots_of, target_of, without_downloads
+from ..lazy import build, plain, slots_of, target_of, without_downloads
 from .hardware import choose_device
 
 logger = logging.getLogger(__name__)

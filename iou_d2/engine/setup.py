@@ -13,8 +13,8 @@ from ..config.saving import catalog_entry
 from ..data.dataset import Category, Dataset, class_names
 from ..data.sources import Splits, given_classes, white_levels
 from ..errors import UserError
-from ..nodes import as_literal, plain
-from . import assembly
+from ..lazy import as_literal, plain
+from . import builders
 from .hardware import choose_device
 
 logger = logging.getLogger(__name__)
@@ -28,9 +28,9 @@ def fit(
         cfg.train.seed = earlier.train.seed if earlier else int(comm.shared_random_seed())
     for key in ("white_levels", "val_images") if earlier else ():
         cfg.data[key] = cfg.data[key] or earlier.data[key]  # type: ignore[union-attr]
-    splits = assembly.read_data(cfg, "train", "val")
+    splits = builders.read_data(cfg, "train", "val")
     train, val = splits.train, splits.val
-    if train is None and assembly.dataset_node(cfg, "train"):
+    if train is None and builders.dataset_node(cfg, "train"):
         raise UserError("training needs data.path, or data.train_json and data.image_root")
     if train:
         recipe.choose(cfg, train, choose_device(cfg.train.device))
@@ -46,11 +46,11 @@ def fit(
         cfg.data.val_images = splits.drawn and [as_literal(x) for x in splits.drawn]
         fitting.fit_mapper(cfg, train)
         fitting.raise_limits(cfg, max(x.detection_limit() for x in (train, val or train)))
-        splits.train = assembly.as_configured(cfg, "train", train, classes)
+        splits.train = builders.as_configured(cfg, "train", train, classes)
         skipped = len(train) - len(splits.train)
         note = f", leaving out {skipped} without objects" * bool(skipped)
         logger.info(f"Training on {len(splits.train)} images and {len(classes)} classes{note}")
-    splits.val = val and assembly.as_configured(cfg, "val", val, classes)
+    splits.val = val and builders.as_configured(cfg, "val", val, classes)
     fitting.fit_schedule(cfg, len(splits.train) if splits.train else None)
     _record_registered_data(cfg)
     return weights, classes, splits
@@ -59,7 +59,7 @@ def fit(
 def _record_registered_data(cfg: DictConfig) -> None:
     """So that the run can find them again without the code that registered them."""
     known = {x.name for x in cfg.get("catalog", ())}
-    for split, loader in assembly.LOADERS.items():
+    for split, loader in builders.LOADERS.items():
         names = plain(OmegaConf.select(cfg, f"{loader}.dataset.names")) or []
         in_use = not (cfg.data.path or cfg.data[f"{split}_json"])
         for name in ([names] if isinstance(names, str) else names) if in_use else ():
@@ -77,9 +77,9 @@ def _classes(
 ) -> list[Category]:
     """The data's classes, in the checkpoint's order if it has them or must be kept `whole`."""
     if weights and whole and (train or weights.classes):
-        return assembly.classes_of(cfg, weights, [train])
+        return builders.classes_of(cfg, weights, [train])
     if train is None:
-        return assembly.classes_without_data(cfg, "train")
+        return builders.classes_without_data(cfg, "train")
     if cfg.data.classes:
         return given_classes(plain(cfg.data.classes), train.categories)
     if (

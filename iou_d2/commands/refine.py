@@ -14,7 +14,7 @@ from ..evaluation.scoring import score
 from ..inference.predictor import Predictor
 from ..inference.refiner import Refiner
 from ..outputs import Outputs
-from .moves import Move, close_ups, corners, images_with_boxes, moves_of, sized
+from .refined_boxes import Move, close_ups, corners, images_with_boxes, moves_of, sized
 
 logger = logging.getLogger(__name__)
 
