@@ -19,6 +19,12 @@ def add_import_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_trust_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust", action="store_true", help="let a run's config.yaml run any code that it names"
+    )
+
+
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run_dir", type=Path, metavar="RUN_DIR", help="the folder that training wrote")
@@ -37,6 +43,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
         help="a config override; may be repeated",
     )
     add_import_argument(parser)
+    add_trust_argument(parser)
 
 
 def add_threshold_argument(parser: argparse.ArgumentParser) -> None:

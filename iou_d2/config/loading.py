@@ -61,6 +61,16 @@ def load_config(
     return cfg
 
 
+def load_run_config(
+    path: str | Path,
+    methods: str | Iterable[str] = "",
+    overrides: Iterable[str] = (),
+    trust: bool = False,
+) -> DictConfig:
+    """Loads a run's config.yaml, for using the model that it trained."""
+    return load_config(path, methods, overrides)
+
+
 def _read(path: Path, pairs: dict[str, str]) -> DictConfig:
     is_yaml = path.suffix.lower() in (".yaml", ".yml")
     if is_yaml and _is_yacs(path):
