@@ -1,18 +1,21 @@
-"""COCO's metrics, by Detectron2's compiled evaluator."""
+"""COCO's metrics, with the same numbers as pycocotools."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import count
-from typing import NamedTuple
+from operator import itemgetter
 
 import numpy as np
 import pycocotools.mask as rle
-from detectron2 import _C
 from pycocotools.cocoeval import Params
 
 from ..data.dataset import Dataset
+from .matching import HIT, IGNORED, MISS, PAIR, match
 
 _SIZES = {"small": "APs", "medium": "APm", "large": "APl"}
+_COCO_PEOPLE_LIMIT = 20
+_OBJECT = np.dtype([("label", "i4"), ("area", "f8"), ("crowd", "?"), ("ignored", "?")])
+_DETECTION = np.dtype([("label", "i4"), ("area", "f8"), ("score", "f8")])
 
 
 @dataclass
@@ -37,14 +40,6 @@ class Scores:
         return {name: float(value) for name, value in metrics.items() if not np.isnan(value)}
 
 
-class _Cell(NamedTuple):
-    """One class in one image."""
-
-    record: dict
-    objects: list[dict]
-    detections: list[dict]
-
-
 def score(
     dataset: Dataset,
     results: Sequence[list[dict]],
@@ -61,70 +56,119 @@ def score(
     params = Params(task)
     if oks_sigmas is not None:
         params.kpt_oks_sigmas = np.array(oks_sigmas)
-    limit = dataset.detection_limit()
-    most_people = max(len(x["annotations"]) for x in dataset.records)
-    if task == "keypoints":  # for which COCO's limit is 20
-        limit = 20 if most_people <= 20 else 2 * most_people
-    params.maxDets = [max_detections or limit]
-    # pycocotools breaks ties between images by their ids.
-    pairs = zip(dataset.records, results, strict=True)
-    in_order = sorted(pairs, key=lambda pair: (isinstance(x := pair[0]["image_id"], str), x))
-    by_class: list[list[_Cell]] = [[] for _ in dataset.categories]
-    for record, detections in in_order:
-        labels = {x["category_id"] for x in [*record["annotations"], *detections]}
-        cells = {label: _Cell(record, [], []) for label in labels}
-        for annotation in record["annotations"]:
-            cells[annotation["category_id"]].objects.append(annotation)
-        for result in sorted(detections, key=lambda x: -x["score"]):
-            cells[result["category_id"]].detections.append(result)
-        for label, cell in cells.items():
-            del cell.detections[params.maxDets[0] :]
-            by_class[label].append(cell)
+    limit = max_detections or _detection_limit(dataset, task)
+    images = sorted(zip(dataset.records, results, strict=True), key=_tie_breaker)
+    objects, detections, pairs = _tabulate(images, params, limit)
 
-    ap = np.stack([_class_ap(cells, params) for cells in by_class], 1)
+    ignored = objects["ignored"][:, None] | _outside(objects["area"], params)
+    outcomes = match(pairs, len(detections), params.iouThrs, ignored, objects["crowd"])
+    ap = np.full((len(params.iouThrs), len(dataset.categories), len(params.areaRng)), np.nan)
+    for label in np.unique(objects["label"]):
+        rows = np.flatnonzero(detections["label"] == label)
+        rows = rows[np.argsort(-detections["score"][rows], kind="stable")]
+        outside = _outside(detections["area"][rows], params)
+        num_objects = (~ignored[objects["label"] == label]).sum(0)
+        for size in np.flatnonzero(num_objects):
+            ranked = outcomes[rows, size].T
+            ranked[(ranked == MISS) & outside[:, size]] = IGNORED
+            ap[:, label, size] = _average_precisions(ranked, num_objects[size], params.recThrs)
+
     by_size = {
-        _SIZES[label]: float(np.nanmean(ap[..., k]))
-        for k, label in enumerate(params.areaRngLbl)
-        if k and not np.isnan(ap[..., k]).all()
+        _SIZES[name]: float(np.nanmean(ap[..., size]))
+        for size, name in enumerate(params.areaRngLbl)
+        if name in _SIZES and not np.isnan(ap[..., size]).all()
     }
     return Scores(params.iouThrs, ap[..., 0], by_size)
 
 
-def _class_ap(cells: list[_Cell], params: Params) -> np.ndarray:
-    """[thresholds, sizes] for one class, from the images that have it or detect it."""
-    if not any(cell.objects for cell in cells):
-        return np.full((len(params.iouThrs), len(params.areaRng)), np.nan)
-    task, serial = params.iouType, count(1)
-    truths, found, ious = [], [], []
-    for record, objects, detections in cells:
-        crowds = [bool(x["iscrowd"]) for x in objects]
-        unlabelled = [task == "keypoints" and not any(x["keypoints"][2::3]) for x in objects]
-        truths.append(
-            [
-                [
-                    _C.InstanceAnnotation(next(serial), 0.0, x["area"], crowd, crowd or ignored)
-                    for x, crowd, ignored in zip(objects, crowds, unlabelled, strict=True)
-                ]
-            ]
-        )
-        found.append(
-            [
-                [
-                    _C.InstanceAnnotation(next(serial), x["score"], _area(x, task), False, False)
-                    for x in detections
-                ]
-            ]
-        )
-        both = objects and detections
-        ious.append([_overlaps(objects, detections, record, params).tolist() if both else []])
-    params.catIds, params.imgIds = [0], list(range(len(cells)))
-    matches = _C.COCOevalEvaluateImages(
-        params.areaRng, params.maxDets[0], params.iouThrs, ious, truths, found
+def _detection_limit(dataset: Dataset, task: str) -> int:
+    if task != "keypoints":
+        return dataset.detection_limit()
+    most_people = max(len(record["annotations"]) for record in dataset.records)
+    return _COCO_PEOPLE_LIMIT if most_people <= _COCO_PEOPLE_LIMIT else 2 * most_people
+
+
+def _tie_breaker(image: tuple[dict, list[dict]]) -> tuple:
+    """pycocotools ranks equal scores in different images by the images' ids."""
+    image_id = image[0]["image_id"]
+    return isinstance(image_id, str), image_id
+
+
+def _tabulate(
+    images: list[tuple[dict, list[dict]]], params: Params, limit: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Tables of the objects, the detections, and the pairs of them that overlap enough to match."""
+    task = params.iouType
+    # Packed records, which grow in place and take a tenth of the memory of Python's objects.
+    objects, detections, pairs = bytearray(), bytearray(), bytearray()
+    num_objects = num_detections = 0
+    for record, results in images:
+        annotations = _by_class(record["annotations"])
+        found = _by_class(sorted(results, key=itemgetter("score"), reverse=True))
+        object_rows: list[tuple] = []
+        detection_rows: list[tuple] = []
+        for label in annotations.keys() | found.keys():
+            targets, kept = annotations[label], found[label][:limit]
+            if targets and kept:
+                ious = _overlaps(targets, kept, record, params)
+                pairs += _close_pairs(ious, num_detections, num_objects, params).tobytes()
+            for target in targets:
+                row = label, target["area"], target["iscrowd"], _is_ignored(target, task)
+                object_rows.append(row)
+            for result in kept:
+                detection_rows.append((label, _area(result, task), result["score"]))
+            num_objects += len(targets)
+            num_detections += len(kept)
+        objects += np.array(object_rows, _OBJECT).tobytes()
+        detections += np.array(detection_rows, _DETECTION).tobytes()
+    return (
+        np.frombuffer(objects, _OBJECT),
+        np.frombuffer(detections, _DETECTION),
+        np.frombuffer(pairs, PAIR),
     )
-    totals = _C.COCOevalAccumulate(params, matches)
-    # [thresholds, recalls, 1, sizes, 1], with -1 where there is no object
-    precision = np.reshape(totals["precision"], totals["counts"])[:, :, 0, :, 0].mean(1)
-    return np.where(precision < 0, np.nan, 100 * precision)
+
+
+def _by_class(items: Iterable[dict]) -> dict[int, list[dict]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[item["category_id"]].append(item)
+    return groups
+
+
+def _close_pairs(
+    ious: np.ndarray, first_detection: int, first_object: int, params: Params
+) -> np.ndarray:
+    ranks, columns = np.nonzero(ious >= params.iouThrs[0])
+    pairs = np.empty(len(ranks), PAIR)
+    pairs["rank"] = ranks
+    pairs["detection"] = first_detection + ranks
+    pairs["object"] = first_object + columns
+    pairs["iou"] = ious[ranks, columns]
+    return pairs
+
+
+def _outside(areas: np.ndarray, params: Params) -> np.ndarray:
+    """[areas, size ranges]"""
+    smallest, largest = np.transpose(params.areaRng)
+    return (areas[:, None] < smallest) | (areas[:, None] > largest)
+
+
+def _average_precisions(ranked: np.ndarray, num_objects: int, recalls: np.ndarray) -> list[float]:
+    """AP at each IoU threshold, from outcomes as [thresholds, detections by falling score]."""
+    num_found = np.arange(1, num_objects + 1)
+    hit_reaching_recall = np.searchsorted(num_found / num_objects, recalls)
+    averages = []
+    for outcomes in ranked:
+        places = np.flatnonzero(outcomes[outcomes != IGNORED] == HIT) + 1
+        precision = np.zeros(num_objects)
+        precision[: len(places)] = num_found[: len(places)] / places
+        best_from_here = np.maximum.accumulate(precision[::-1])[::-1]
+        averages.append(100 * best_from_here[hit_reaching_recall].sum() / len(recalls))
+    return averages
+
+
+def _is_ignored(target: dict, task: str) -> bool:
+    return target["iscrowd"] or (task == "keypoints" and not any(target["keypoints"][2::3]))
 
 
 def _area(result: dict, task: str) -> float:
@@ -133,34 +177,37 @@ def _area(result: dict, task: str) -> float:
     return result["bbox"][2] * result["bbox"][3]
 
 
-def _overlaps(
-    objects: list[dict], detections: list[dict], record: dict, params: Params
-) -> np.ndarray:
-    """[detections, objects]"""
-    crowds = [x["iscrowd"] for x in objects]
+def _overlaps(targets: list[dict], results: list[dict], record: dict, params: Params) -> np.ndarray:
+    """[results, targets]"""
+    crowds = [target["iscrowd"] for target in targets]
     if params.iouType == "bbox":
-        return rle.iou([x["bbox"] for x in detections], [x["bbox"] for x in objects], crowds)
+        boxes = [target["bbox"] for target in targets]
+        return rle.iou([result["bbox"] for result in results], boxes, crowds)
     if params.iouType == "segm":
-        size = record["height"], record["width"]
-        shapes = (x.get("segmentation") or [_outline(*x["bbox"])] for x in objects)
-        masks = [x if isinstance(x, dict) else rle.merge(rle.frPyObjects(x, *size)) for x in shapes]
-        return rle.iou([x["segmentation"] for x in detections], masks, crowds)
-    return np.stack(
-        [_keypoint_similarity(x, detections, params.kpt_oks_sigmas) for x in objects], 1
-    )
+        masks = [_mask(target, record) for target in targets]
+        return rle.iou([result["segmentation"] for result in results], masks, crowds)
+    points = np.reshape([result["keypoints"] for result in results], (len(results), -1, 3))[..., :2]
+    sigmas = params.kpt_oks_sigmas
+    return np.stack([_keypoint_similarity(target, points, sigmas) for target in targets], 1)
 
 
-def _keypoint_similarity(target: dict, detections: list[dict], sigmas: np.ndarray) -> np.ndarray:
+def _mask(target: dict, record: dict) -> dict:
+    """Run-length encoded. A crowd region that has no mask gets its box."""
+    shape = target.get("segmentation")
+    if not shape:
+        left, top, width, height = target["bbox"]
+        right, bottom = left + width, top + height
+        shape = [[left, top, right, top, right, bottom, left, bottom]]
+    if isinstance(shape, dict):
+        return shape
+    return rle.merge(rle.frPyObjects(shape, record["height"], record["width"]))
+
+
+def _keypoint_similarity(target: dict, points: np.ndarray, sigmas: np.ndarray) -> np.ndarray:
     """COCO's OKS. For an object without labelled points, distances are to its box, tripled."""
-    points = np.reshape([x["keypoints"] for x in detections], (len(detections), -1, 3))[..., :2]
     truth = np.reshape(target["keypoints"], (-1, 3)) - [0.5, 0.5, 0]
     labelled = truth[:, 2] > 0
     corner, size = np.reshape(target["bbox"], (2, 2))
     nearest = truth[:, :2] if labelled.any() else points.clip(corner - size, corner + 2 * size)
     errors = ((points - nearest) ** 2).sum(2) / (8 * sigmas**2 * (target["area"] + np.spacing(1)))
     return np.exp(-errors)[:, labelled if labelled.any() else slice(None)].mean(1)
-
-
-def _outline(x: float, y: float, width: float, height: float) -> list[float]:
-    """Stands in for the mask of a crowd region that has none."""
-    return [x, y, x + width, y, x + width, y + height, x, y + height]
