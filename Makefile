@@ -2,7 +2,7 @@ PREFIX := $(CURDIR)/.conda
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))) $(MAMBA_EXE) $(CONDA_EXE))
 RUN := PATH="$(PREFIX)/bin:$$PATH" PYTHONNOUSERSITE=1
 INSTALL := -m pip install --quiet --root-user-action=ignore --no-build-isolation --no-deps --editable .
-OPERATOR_TESTS := tests/test_pooling.py tests/test_nms.py
+OPERATOR_TESTS := tests/ops/test_pooling.py tests/ops/test_nms.py
 
 .PHONY: env demo test lint bench cuda-compile asan gpu-env gpu-check
 
@@ -35,7 +35,7 @@ asan: env
 	  python setup.py --quiet build --build-base build/asan-objects --build-lib build/asan --force
 	@grep -q __asan_report build/asan/iou_d2/_C.*so || { echo "The build is not instrumented." >&2; exit 1; }
 	$(RUN) LD_PRELOAD="$(PREFIX)/lib/libasan.so $(PREFIX)/lib/libstdc++.so" ASAN_OPTIONS=detect_leaks=0 \
-	  pytest -q -o pythonpath=build/asan $(OPERATOR_TESTS) tests/test_acceleration.py -k "not cuda and not twin and not compile"
+	  pytest -q -o pythonpath="build/asan ." tests/ops tests/acceleration -k "not cuda and not twin and not compile"
 
 gpu-env: .conda-gpu/.built
 

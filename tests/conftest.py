@@ -1,5 +1,4 @@
-import iou_d2  # noqa: F401  # isort: skip
-
+import shutil
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -8,16 +7,48 @@ from pathlib import Path
 import cv2
 import pytest
 import torch
-from models import tiny_config, tiny_zoom_overrides
+from filelock import FileLock
 from torch.utils import cpp_extension
 
 from iou_d2.cli.main import main
 from iou_d2.config import save_config
 from iou_d2.data.shapes import generate
 from iou_d2.ops import backends, library, reference_nms, reference_pooling
+from tests.support import runs
+from tests.support.models import ZOOM_SETTINGS, tiny_config
 
-ROOT = Path(__file__).parent.parent
 OPERATORS = ["pool", "_pool_feature_grad", "_pool_box_grad", "nms_leaders", "soft_nms"]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--keep",
+        type=Path,
+        metavar="FOLDER",
+        help="keep the tiny trained runs here, and use them again; delete it to train them anew",
+    )
+
+
+@pytest.fixture(scope="session")
+def made_once(request, tmp_path_factory):
+    """Returns a folder that `make` has filled. All of xdist's workers get the same one."""
+    root = tmp_path_factory.getbasetemp()
+    if hasattr(request.config, "workerinput"):
+        root = root.parent
+    root = (request.config.getoption("keep") or root / "shared").resolve()
+    root.mkdir(parents=True, exist_ok=True)
+
+    def folder_of(name, make):
+        folder, finished = root / name, root / f"{name}.finished"
+        with FileLock(root / f"{name}.lock"):
+            if not finished.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                make(folder)
+                finished.touch()
+        return folder
+
+    return folder_of
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +62,7 @@ def emulated_kernels(tmp_path_factory):
     output = tmp_path_factory.mktemp("emulation") / "kernels.so"
     includes = [*cpp_extension.include_paths(), Path(sys.prefix) / "include"]
     flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
-    source = ROOT / "csrc/cuda/host_emulation.cc"
+    source = runs.ROOT / "csrc/cuda/host_emulation.cc"
     libraries = [f"-L{path}" for path in cpp_extension.library_paths()]
     command = [
         "c++",
@@ -72,12 +103,19 @@ def backend(request, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def shapes(tmp_path_factory):
+def shapes(made_once):
     """A folder with train.json, val.json and their images. Tests must not change it."""
-    folder = tmp_path_factory.mktemp("shapes")
-    generate(folder, "train", 64, seed=0, side=64)
-    generate(folder, "val", 8, seed=1, side=64)
-    return folder
+
+    def make(folder):
+        generate(folder, "train", 64, seed=0, side=64)
+        generate(folder, "val", 8, seed=1, side=64)
+
+    return made_once("shapes", make)
+
+
+@pytest.fixture
+def content(shapes):
+    return runs.read(shapes / "val.json")
 
 
 @pytest.fixture
@@ -113,46 +151,52 @@ def train(shapes, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def base_run(train, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("runs") / "base"
-    assert train(folder, "train.max_iter=300") == 0
-    return folder
+def trained(made_once, tmp_path_factory):
+    """Returns this worker's own copy of a run, since reports are written into it."""
+    copies = tmp_path_factory.mktemp("runs")
 
+    def run_of(name, command):
+        def make(folder):
+            assert command(folder) == 0
 
-def attach(train, base_run, method):
-    folder, start = base_run.with_name(method), base_run / "model_final.pth"
-    settings = [f"train.init_checkpoint={start}", "train.max_iter=250"]
-    assert train(folder, "--methods", f"{method},freeze", *settings) == 0
-    return folder
+        return shutil.copytree(made_once(name, make), copies / name)
 
-
-@pytest.fixture(scope="session")
-def iou_run(train, base_run):
-    return attach(train, base_run, "iou_net")
+    return run_of
 
 
 @pytest.fixture(scope="session")
-def plus_run(train, base_run):
-    return attach(train, base_run, "iou_net_plus")
-
-
-ZOOM_SETTINGS = [*tiny_zoom_overrides(), "train.max_iter=250", "train.amp.enabled=False"]
-ZOOM_SETTINGS += ["optimizer.lr=2e-3"]
+def base_run(trained, train):
+    return trained("base", lambda folder: train(folder, "train.max_iter=300"))
 
 
 @pytest.fixture(scope="session")
-def zoom_run(train, base_run):
-    folder, start = base_run.with_name("zoom"), base_run / "model_final.pth"
-    assert (
-        train(folder, "--methods", "zoom,freeze", f"train.init_checkpoint={start}", *ZOOM_SETTINGS)
-        == 0
-    )
-    return folder
+def attach(trained, train, base_run):
+    """Trains a method on top of the frozen base run."""
+
+    def run_of(method, *settings):
+        start = f"train.init_checkpoint={base_run / 'model_final.pth'}"
+        arguments = ["--methods", f"{method},freeze", start, *settings]
+        return trained(method, lambda folder: train(folder, *arguments))
+
+    return run_of
 
 
 @pytest.fixture(scope="session")
-def refiner_run(shapes, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("runs") / "refiner"
-    settings = [f"data.path={shapes}", f"train.output_dir={folder}", *ZOOM_SETTINGS]
-    assert main(["train", "--config-file", "box_refiner.py", *settings]) == 0
-    return folder
+def iou_run(attach):
+    return attach("iou_net", "train.max_iter=250")
+
+
+@pytest.fixture(scope="session")
+def plus_run(attach):
+    return attach("iou_net_plus", "train.max_iter=250")
+
+
+@pytest.fixture(scope="session")
+def zoom_run(attach):
+    return attach("zoom", *ZOOM_SETTINGS)
+
+
+@pytest.fixture(scope="session")
+def refiner_run(trained, shapes):
+    arguments = ["train", "--config-file", "box_refiner.py", f"data.path={shapes}", *ZOOM_SETTINGS]
+    return trained("refiner", lambda folder: main([*arguments, f"train.output_dir={folder}"]))

@@ -7,13 +7,13 @@ import torch
 from detectron2 import modeling as d2
 from detectron2.modeling.poolers import ROIPooler
 from detectron2.utils.events import EventStorage
-from models import make_batch, tiny_config, tiny_zoom_overrides
-from simulated_gpu import CUDA, simulated_cuda
-from test_methods import EVERYTHING, ONE_STAGE, TRAINING
 
 from iou_d2.cli.main import main
 from iou_d2.config import build
 from iou_d2.ops import backends, nms, prroi_pool
+from tests.support.methods import EVERYTHING, ONE_STAGE, TRAINING
+from tests.support.models import make_batch, tiny_config, tiny_zoom_overrides
+from tests.support.simulated_gpu import CUDA, simulated_cuda
 
 
 def as_stock(cfg):

@@ -1,12 +1,12 @@
 """Whole models on a real GPU, for `make gpu-check`."""
 
 import pytest
-import runs
 import torch
-from models import make_batch, tiny_model
-from test_methods import EVERYTHING, check_inference, check_training_step
 
 from iou_d2.ops import backends
+from tests.support import runs
+from tests.support.methods import EVERYTHING, check_inference, check_training_step
+from tests.support.models import make_batch, tiny_model
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -1,8 +1,9 @@
 import sys
 
 import pytest
-import runs
 import torch
+
+from tests.support import runs
 
 
 @pytest.mark.skipif(

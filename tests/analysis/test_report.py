@@ -1,0 +1,60 @@
+import statistics
+
+import pytest
+
+from iou_d2.cli.main import main
+from tests.support import runs
+from tests.support.pages import NAME, Page
+
+
+@pytest.mark.parametrize("run", ["base_run", "iou_run", "plus_run"])
+def test_the_report_agrees_with_the_evaluation(request, run, tmp_path):
+    folder = request.getfixturevalue(run)
+    assert main(["report", str(folder), "--output", str(tmp_path / "r.html")]) == 0
+    numbers, metrics = runs.read(tmp_path / "r.json"), runs.metrics(folder)
+    curve = numbers["ap_by_threshold"]["series"]["this model"]
+    assert [statistics.mean(curve), curve[5]] == pytest.approx(
+        [metrics["bbox/AP"], metrics["bbox/AP75"]]
+    )
+    assert numbers["ap_by_class"]["series"]["this model"][0] == pytest.approx(
+        metrics["bbox/AP-ellipse"]
+    )
+    plain = runs.metrics(request.getfixturevalue("base_run"))["bbox/AP"]
+    assert numbers["ap_by_step"]["series"]["repeated regression"][0] == pytest.approx(plain)
+    recall = numbers["recall_by_threshold"]["series"]
+    assert all(
+        a >= b for kept in recall.values() for a, b in zip(recall["no NMS"], kept, strict=True)
+    )
+    assert (
+        ("IoU-guided NMS" in recall)
+        == ("gradient ascent" in numbers["ap_by_step"]["series"])
+        == (run != "base_run")
+    )
+    assert "stage_histograms" not in numbers
+    if run != "base_run":
+        assert numbers["confidence"]["pearson"]["predicted IoU"] > 0.3
+
+
+def test_the_page_is_self_contained_and_names_stay_text(train, base_run, shapes, tmp_path):
+    content = runs.read(shapes / "val.json")
+    content["categories"][0]["name"] = NAME
+    data = [f"data.{x}_json={runs.write(tmp_path / 'a.json', content)}" for x in ("train", "val")]
+    start = f"train.init_checkpoint={base_run / 'model_final.pth'}"
+    assert (
+        train(
+            tmp_path / NAME,
+            "--methods",
+            "cascade,iou_net",
+            start,
+            f"data.image_root={shapes}",
+            *data,
+        )
+        == 0
+    )
+    assert main(["report", str(tmp_path / NAME)]) == 0
+    page = Page(tmp_path / NAME / "report.html")
+    assert page.text.count(NAME) == 3  # the title, the heading and the class
+    assert not page.tags & {"b", "script", "link"}
+    assert len(page.sources) >= 7
+    assert all(source.startswith("data:image/") for source in page.sources)
+    assert len(runs.read(tmp_path / NAME / "report.json")["stage_histograms"]["series"]) == 3

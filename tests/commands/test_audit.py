@@ -1,0 +1,92 @@
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from iou_d2.cli.main import main
+from iou_d2.commands import audit
+from iou_d2.commands import refined_boxes as moves
+from tests.support import oracles, runs
+from tests.support.annotations import corners
+from tests.support.models import ZOOM_SETTINGS
+from tests.support.pages import NAME, Page
+
+
+def test_close_ups_read_each_image_once_and_keep_their_order(tmp_path, monkeypatch):
+    reads = []
+    monkeypatch.setattr(moves, "read_image", lambda x, _: reads.append(x) or cv2.imread(str(x)))
+    for grey in (50, 90):
+        cv2.imwrite(str(tmp_path / f"{grey}.png"), np.full((99, 99, 3), grey, np.uint8))
+    box = [30, 30, 60, 60]
+    listed = [moves.Move(tmp_path / f"{x}.png", None, box, box, 0, 0) for x in (90, 50, 90)]
+    assert [x[120, 120, 0] for x in moves.close_ups(listed, None)] == [90, 50, 90]
+    assert len(reads) == 2
+
+
+def test_audit_judges_each_image_by_a_model_that_did_not_see_it(shapes, tmp_path, monkeypatch):
+    judged = []
+    monkeypatch.setattr(audit, "_trained", lambda x, *_: {Path(y["file_name"]) for y in x.records})
+    monkeypatch.setattr(audit, "_judge", lambda seen, x, *_: judged.append((x, x in seen)) or [])
+    content = runs.read(shapes / "train.json")
+    for count in (2, 3, 10):
+        images = content["images"][:count]
+        boxes = [x for x in content["annotations"] if x["image_id"] in {y["id"] for y in images}]
+        given = runs.write(tmp_path / "a.json", content | {"images": images, "annotations": boxes})
+        judged.clear()
+        places = ["--image-root", str(shapes), "--output", str(tmp_path / str(count))]
+        assert main(["audit", str(given), *places]) == 0
+        assert sorted(judged) == [(shapes / x["file_name"], False) for x in images]
+
+
+def test_audit_finds_loose_labels_and_corrects_only_those(shapes, tmp_path, capsys):
+    data, truth = shutil.copytree(shapes, tmp_path / "data"), runs.read(shapes / "train.json")
+    content = runs.read(shapes / "train.json")
+    content["categories"][0]["name"] = NAME
+    spoilt = content["annotations"][::12]
+    for x in spoilt:
+        left, top, width, height = x["bbox"]
+        x["bbox"] = [left - 0.2 * width, top - 0.2 * height, 1.25 * width, 1.25 * height]
+    given = runs.write(data / "train.json", content)
+    command = [
+        "audit",
+        str(given),
+        "--output",
+        str(tmp_path / "out"),
+        "--flag-above",
+        "0.1",
+        *ZOOM_SETTINGS,
+    ]
+    assert main(command) == 0
+    assert runs.read(given) == content
+
+    rows = runs.read(tmp_path / "out/audit.json")
+    ids = {x["id"] for x in spoilt}
+    assert len(ids & {x["id"] for x in rows[: 2 * len(ids)]}) > len(ids) / 2
+    corrected = runs.read(tmp_path / "out/corrected/train.json")["annotations"]
+    changed = {x["id"] for x, y in zip(corrected, content["annotations"], strict=True) if x != y}
+    assert changed == {x["id"] for x in rows if x["flagged"]}
+    assert changed == {x["id"] for x in rows if x["looseness"] > 0.1 > x["support"]}
+    gains = [
+        oracles.iou(corners(new["bbox"]), corners(true["bbox"]))
+        - oracles.iou(corners(old["bbox"]), corners(true["bbox"]))
+        for new, old, true in zip(
+            corrected, content["annotations"], truth["annotations"], strict=True
+        )
+        if new["id"] in ids & changed
+    ]
+    assert np.mean(gains) > 0.05
+
+    taught = [
+        {x["file_name"] for x in runs.read(path)["images"]}
+        for path in tmp_path.glob("out/models/*.json")
+    ]
+    assert len(taught) == 3
+    assert list(Counter(x for files in taught for x in files).values()) == [2] * 64
+    page = Page(tmp_path / "out/audit.html")
+    assert not page.tags & {"b", "script"}
+    assert any(NAME in text for text in page.text)
+    capsys.readouterr()
+    assert main(command) == 0
+    assert "steps to go" not in capsys.readouterr().out

@@ -1,0 +1,166 @@
+import shutil
+
+import cv2
+import numpy as np
+import pytest
+
+from iou_d2.cli.main import main
+from tests.support import oracles, runs
+from tests.support.annotations import corners
+from tests.support.commands import refine
+
+
+def refine_with_head(run, boxes, shapes, output, *arguments):
+    return main(
+        [
+            "refine",
+            str(run),
+            str(boxes),
+            "--image-root",
+            str(shapes),
+            "--output",
+            str(output),
+            *map(str, arguments),
+        ]
+    )
+
+
+@pytest.mark.parametrize("run", ["iou_run", "plus_run"])
+def test_refine_recovers_loosened_annotations(request, run, shapes, tmp_path):
+    truth, loose = runs.read(shapes / "val.json"), runs.read(shapes / "val.json")
+    rng = np.random.default_rng(0)
+    for x in loose["annotations"]:
+        x.update(
+            bbox=(x["bbox"] + rng.normal(0, 0.12, 4) * (x["bbox"][2:] * 2)).tolist(), note="mine"
+        )
+    loose["annotations"][0]["iscrowd"] = 1
+    loose["annotations"][1]["bbox"][2] = 0
+    given = runs.write(tmp_path / "loose.json", loose)
+    assert refine_with_head(request.getfixturevalue(run), given, shapes, tmp_path / "out.json") == 0
+    assert runs.read(given) == loose
+    refined = runs.read(tmp_path / "out.json")
+    before, after = (
+        np.mean(
+            [
+                oracles.iou(corners(a["bbox"]), corners(b["bbox"]))
+                for a, b in zip(x["annotations"], truth["annotations"], strict=True)
+            ]
+        )
+        for x in (loose, refined)
+    )
+    assert after > before + 0.02
+    for new, old in zip(refined["annotations"][2:], loose["annotations"][2:], strict=True):
+        assert 0 < new.pop("pred_iou") <= 1
+        new["bbox"] = old["bbox"]
+    assert refined == loose
+    listed = [x["given_iou"] for x in runs.read(tmp_path / "out.loose.json")]
+    assert listed == sorted(listed)
+    assert len(listed) == 12
+    assert cv2.imread(str(tmp_path / "out.loose.jpg")) is not None
+
+
+def test_refine_finds_the_images_of_results(base_run, plus_run, shapes, tmp_path, capsys):
+    assert (
+        refine_with_head(
+            plus_run, base_run / "coco_instances_results.json", shapes, tmp_path / "named.json"
+        )
+        == 0
+    )
+    bare = runs.write(
+        tmp_path / "bare.json",
+        [{k: v for k, v in x.items() if k != "file_name"} for x in runs.results(base_run)],
+    )
+    # The training and validation files both have images 1 to 8.
+    assert refine_with_head(plus_run, bare, shapes, tmp_path / "out.json") == 1
+    assert "--annotations" in capsys.readouterr().err
+    assert (
+        refine_with_head(
+            plus_run, bare, shapes, tmp_path / "out.json", "--annotations", shapes / "val.json"
+        )
+        == 0
+    )
+    assert (
+        refine_with_head(
+            plus_run, bare, shapes, tmp_path / "only.json", "--set", "data.train_json="
+        )
+        == 0
+    )
+    boxes = [
+        [x["bbox"] for x in runs.read(tmp_path / f"{name}.json")]
+        for name in ("named", "out", "only")
+    ]
+    assert boxes[0] == boxes[1] == boxes[2] != [x["bbox"] for x in runs.read(bare)]
+
+
+def test_refine_refuses_to_overwrite_and_needs_an_iou_head(
+    base_run, plus_run, shapes, tmp_path, capsys
+):
+    given = shutil.copy(shapes / "val.json", tmp_path)
+    (tmp_path / "link.json").symlink_to(given)
+    assert refine_with_head(plus_run, given, shapes, tmp_path / "link.json") == 1
+    assert refine_with_head(base_run, given, shapes, tmp_path / "out.json") == 1
+    assert "IoU head" in capsys.readouterr().err
+    assert runs.read(given) == runs.read(shapes / "val.json")
+
+
+def test_results_are_refined_as_their_own_classes(
+    base_run, plus_run, content, shapes, tmp_path, capsys
+):
+    rows = runs.results(base_run)
+    turned = [x | {"category_id": x["category_id"] % 3 + 1} for x in rows]
+    for name, given in (("a", rows), ("b", turned)):
+        assert (
+            refine(
+                plus_run,
+                runs.write(tmp_path / f"{name}.json", given),
+                tmp_path / f"{name}2.json",
+                "--image-root",
+                shapes,
+            )
+            == 0
+        )
+    assert [x["bbox"] for x in runs.read(tmp_path / "a2.json")] == [
+        x["bbox"] for x in runs.read(tmp_path / "b2.json")
+    ]
+
+    for category in content["categories"]:
+        category["id"] = category["id"] % 3 + 1
+    bare = runs.write(tmp_path / "c.json", [x | {"category_name": None} for x in turned])
+    val = f"data.val_json={runs.write(tmp_path / 'val.json', content)}"
+    assert refine(plus_run, bare, tmp_path / "c2.json", "--image-root", shapes, "--set", val) == 1
+    assert "leaves their meaning open" in capsys.readouterr().err
+
+
+def loosened(content, noise, seed=0):
+    rng = np.random.default_rng(seed)
+    for x in content["annotations"]:
+        x["bbox"] = (x["bbox"] + rng.normal(0, noise, 4) * (x["bbox"][2:] * 2)).tolist()
+        del x["segmentation"]
+    return content
+
+
+def test_refine_rescores_and_prints_what_it_gained(refiner_run, shapes, tmp_path, capsys):
+    rows = [
+        {key: x[key] for key in ("image_id", "category_id", "bbox")} | {"score": 0.5}
+        for seed in (0, 1)
+        for x in loosened(runs.read(shapes / "val.json"), 0.08, seed)["annotations"]
+    ]
+    given, labels = runs.write(tmp_path / "a.json", rows), ["--annotations", shapes / "val.json"]
+    assert (
+        refine(
+            refiner_run, given, tmp_path / "b.json", "--rescore", "--image-root", shapes, *labels
+        )
+        == 0
+    )
+    refined, printed = runs.read(tmp_path / "b.json"), capsys.readouterr().out
+    before, after = (
+        100 * runs.pycocotools_scores(shapes / "val.json", x).stats[0] for x in (rows, refined)
+    )
+    assert f"before AP {before:.2f}" in printed
+    assert f"after  AP {after:.2f}" in printed
+    assert after > before + 5
+    assert len(refined) < 0.75 * len(rows)
+    assert "worse" not in printed
+
+    assert refine(refiner_run, shapes / "val.json", tmp_path / "c.json", *labels) == 0
+    assert "made these boxes worse" in capsys.readouterr().out

@@ -1,0 +1,120 @@
+import shutil
+import sys
+import textwrap
+
+import pytest
+
+from iou_d2.cli.main import main
+from iou_d2.config import load_config
+from tests.support import runs
+
+USERS_CONFIG = """
+    import torch
+    from detectron2.config import LazyCall as L
+    from detectron2.data import DatasetCatalog, DatasetMapper, MetadataCatalog
+    from detectron2.data import build_detection_train_loader
+    from detectron2.data.datasets import load_coco_json, register_coco_instances
+    from detectron2.engine import HookBase
+    from detectron2.evaluation import DatasetEvaluator
+    from detectron2.modeling.roi_heads import FastRCNNOutputLayers
+    from detectron2.utils.events import EventWriter
+    from beside import Doubling
+    from tests.support.models import tiny_config
+
+    register_coco_instances("relative_val", {}, "data/val.json", "data")
+    name = "relative_train"
+    DatasetCatalog.register(name, lambda: load_coco_json("data/train.json", "data", name))
+
+    class Halved(FastRCNNOutputLayers):
+        def predict_probs(self, *arguments):
+            return [x / 2 for x in super().predict_probs(*arguments)]
+
+    class Tagging(DatasetMapper):
+        def __call__(self, record):
+            return super().__call__(record) | {"tag": 7}
+
+    class Tags(DatasetEvaluator):
+        total = 0
+        def process(self, inputs, outputs):
+            self.total += inputs[0]["tag"]
+        def evaluate(self):
+            return {"mine": {"tags": self.total}}
+
+    class Counter(HookBase):
+        def after_step(self):
+            self.trainer.storage.put_scalar("counted", self.trainer.iter + 1, smoothing_hint=False)
+
+    class Printer(EventWriter):
+        def write(self):
+            print("my writer")
+
+    _cfg = tiny_config()
+    model, dataloader, train, optimizer = _cfg.model, _cfg.dataloader, _cfg.train, _cfg.optimizer
+    model.roi_heads.box_predictor._target_ = Halved
+    model.roi_heads.box_head._target_ = Doubling
+    dataloader.train._target_ = build_detection_train_loader
+    del dataloader.train["seed"]
+    dataloader.train.dataset.names, dataloader.test.dataset.names = "relative_train", "relative_val"
+    dataloader.test.mapper._target_ = Tagging
+    dataloader.evaluator = L(Tags)()
+    train.update(init_checkpoint="", max_iter=2, image_size=64, hooks=[L(Counter)(), L(Printer)()])
+"""
+
+
+@pytest.fixture
+def project(shapes, tmp_path, monkeypatch):
+    """A user's folder, as the working one."""
+    shutil.copytree(shapes, tmp_path / "data")
+    (tmp_path / "beside.py").write_text(
+        "from detectron2.modeling.roi_heads import FastRCNNConvFCHead\n"
+        "class Doubling(FastRCNNConvFCHead):\n"
+        "    def forward(self, x): return 2 * super().forward(x)\n"
+    )
+    config = textwrap.dedent(USERS_CONFIG).replace("relative_", f"{tmp_path.name}_")
+    (tmp_path / "mine.py").write_text(config)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "beside", raising=False)
+    return tmp_path
+
+
+def test_a_users_objects_are_used_and_open_again_elsewhere(project, capsys):
+    load_config("mine.py")  # loading a file twice registers its data sets twice
+    assert main(["train", "--config-file", "mine.py", "train.output_dir=run"]) == 0
+    assert "my writer" in capsys.readouterr().out
+    last = runs.history(project / "run")[-1]
+    assert (last["counted"], last["mine/tags"]) == (2, 7 * 8)
+
+    (project / "mine.py").unlink()
+    script = f"""
+        import cv2, iou_d2
+        from iou_d2.cli.main import main
+        run = {str(project / "run")!r}
+        image = cv2.imread(run + "/../data/val_0001.png")
+        scores = iou_d2.Predictor(run)(image)["instances"].scores
+        assert 0.05 < scores.max() <= 0.5
+        config = run + "/config.yaml"
+        assert main(["train", "--config-file", config, "--resume", "train.max_iter=3"]) == 0
+    """
+    process = runs.start("-c", textwrap.dedent(script))
+    assert process.wait() == 0, process.stdout.read()
+    assert runs.history(project / "run")[-1]["mine/tags"] == 7 * 8
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train.max_itr = 3", "nothing reads the key train.max_itr. Did you mean train.max_iter?"),
+        ("data = {'train_jsn': 'a.json'}", "nothing reads the key data.train_jsn"),
+        (
+            "import threading; train.hooks = [L(Counter)(lock=threading.Lock())]",
+            "train.hooks.0.lock",
+        ),
+        ("train.hooks = [L(torch.nn.ReLU)()]", "ReLU, which is no HookBase"),
+    ],
+)
+def test_what_would_be_ignored_or_lost_is_refused(project, capsys, line, message):
+    (project / "mine.py").write_text(f"{(project / 'mine.py').read_text()}\n{line}\n")
+    assert main(["train", "--config-file", "mine.py", "train.output_dir=run"]) == 1
+    assert message in capsys.readouterr().err
+    assert not (project / "run/config.yaml").exists()
