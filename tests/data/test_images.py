@@ -8,6 +8,7 @@ from iou_d2 import Predictor
 from iou_d2.config import build, load_config
 from iou_d2.data.images import read_header, read_image
 from iou_d2.errors import UserError
+from tests.support import runs
 
 
 @pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif", ".webp"])
