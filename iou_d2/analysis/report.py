@@ -140,7 +140,7 @@ def write_report(predictor: Predictor, output: Path, max_images: int = 500) -> N
 
 def report_on_training(cfg: DictConfig) -> None:
     folder = Path(cfg.train.output_dir)
-    predictor = Predictor(folder, overrides=[f"train.device={cfg.train.device}"])
+    predictor = Predictor(folder, overrides=[f"train.device={cfg.train.device}"], trust=True)
     write_report(predictor, folder / "report.html", max_images=200)
 
 

@@ -61,6 +61,7 @@ def run_options(args: argparse.Namespace) -> dict[str, Any]:
         "methods": args.methods,
         "overrides": args.set,
         "classes": classes,
+        "trust": args.trust,
     }
 
 
@@ -68,12 +69,16 @@ def open_any(
     args: argparse.Namespace, prefer_zoom: bool, accelerate: bool = True, **detection: Any
 ) -> Any:
     """A `Refiner` for zoom alone or, with `prefer_zoom`, any run with it. Else a `Predictor`."""
-    from ..config import load_config
+    from ..config.loading import load_run_config
     from ..inference.predictor import Predictor
     from ..inference.refiner import Refiner
 
     options, config = run_options(args), args.run_dir / "config.yaml"
-    model = load_config(config, args.methods, args.set).model if config.is_file() else {}
+    model = (
+        load_run_config(config, args.methods, args.set, args.trust).model
+        if config.is_file()
+        else {}
+    )
     alone = model.get("zoom") and (prefer_zoom or "backbone" not in model)
     opener: Any = Refiner if alone else partial(Predictor, **detection)
     return opener(args.run_dir, accelerate=accelerate, **options)

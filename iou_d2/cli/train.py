@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import UserError
 from .console import guarded, import_all
-from .run_arguments import add_import_argument
+from .run_arguments import add_import_argument, add_trust_argument
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="config settings, such as data.path=DIR; for a YACS file also KEY VALUE",
     )
     add_import_argument(parser)
+    add_trust_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -59,7 +60,7 @@ def _config(args: argparse.Namespace) -> Any:
     from ..lazy import as_literal
 
     import_all(args.imports)
-    cfg = load_config(args.config_file, ",".join(args.methods), args.overrides)
+    cfg = load_config(args.config_file, ",".join(args.methods), args.overrides, args.trust)
     if not args.eval_only:
         return cfg
     path, beside = Path(args.config_file), RunFolder(Path(args.config_file).parent)

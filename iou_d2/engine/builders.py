@@ -10,6 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from ..acceleration import accelerate
 from ..checkpoint.files import Weights
 from ..checkpoint.matching import Need, check_can_start_from_nothing, load_weights
+from ..config.saving import restore_data_sets
 from ..data import load_dataset
 from ..data.dataset import Category, Dataset, class_names
 from ..data.sources import Split, Splits, given_classes, prepared, read_splits
@@ -33,6 +34,7 @@ def dataset_node(cfg: DictConfig, split: Split) -> DictConfig | None:
 
 
 def read_data(cfg: DictConfig, *wanted: Split) -> Splits:
+    restore_data_sets(cfg)
     names = {x: plain(node.get("names")) for x in wanted if (node := dataset_node(cfg, x))}
     return read_splits(plain(cfg.data), names)
 

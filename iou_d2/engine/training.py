@@ -16,7 +16,8 @@ from torch import nn
 
 from ..checkpoint.files import Weights
 from ..checkpoint.matching import wiring
-from ..config import fitting, load_config
+from ..config import fitting
+from ..config.loading import read_saved_config
 from ..config.saving import as_saved, config_text
 from ..data import TrainLoader
 from ..data.dataset import Dataset
@@ -44,7 +45,7 @@ def run_training(cfg: DictConfig, resume: bool = False) -> dict[str, float]:
         resumed = folder.resume_point(resume)
         comm.synchronize()  # every process has checked the folder before one writes to it
         folder.start_logging()
-        earlier = load_config(folder.config) if resumed and folder.config.exists() else None
+        earlier = read_saved_config(folder.config) if resumed and folder.config.exists() else None
         weights, classes, splits = fit(cfg, resumed, earlier)
         if earlier:
             _report_changes(earlier, cfg)

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..checkpoint.files import read_weights
-from ..config import fitting, load_config
+from ..config import fitting
+from ..config.loading import load_run_config
 from ..data.dataset import class_names
 from ..data.images import to_bgr
 from ..engine import builders
@@ -24,6 +25,7 @@ class TrainedRun:
         checkpoint: a file in it. The default is model_final.pth.
         methods, overrides: as for train_net.py, such as "soft_nms" and ["train.device=cpu"].
         classes: names in the model's order, for a checkpoint that Detectron2 wrote.
+        trust: lets the config run any code that it names, such as its owner's classes.
 
     Attributes:
         class_names, category_ids: what each value of `pred_classes` was in the training data.
@@ -37,11 +39,14 @@ class TrainedRun:
         methods: str = "",
         overrides: Iterable[str] = (),
         classes: Sequence[str] | None = None,
+        trust: bool = False,
     ) -> None:
         self.folder = folder = RunFolder(run_dir)
         if not folder.config.is_file():
             raise UserError(f"{run_dir} is not a run folder: it has no {folder.config.name}")
-        self.cfg = cfg = load_config(folder.config, methods, ["train.device=auto", *overrides])
+        self.cfg = cfg = load_run_config(
+            folder.config, methods, ["train.device=auto", *overrides], trust
+        )
         if classes:
             cfg.data.classes = [as_literal(str(x)) for x in classes]
         self.weights = read_weights(str(folder.path / checkpoint if checkpoint else folder.final))

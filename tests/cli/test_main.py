@@ -31,7 +31,7 @@ from tests.support import runs
         (["model.proposal_generator.anchor_generator.aspect_ratios=[1,2,3,4]"], "num_anchors is 3"),
         (["train.device=tpu9"], "train.device"),
         (["dataloader.train.total_batch_size=0"], "total_batch_size"),
-        (["model.backbone.bottom_up.stages.norm=FrozenBN"], "frozen norms"),
+        (["model.backbone.bottom_up.stem.norm=FrozenBN"], "frozen norms"),
         (["--methods", "iou_net,freeze"], "needs a trained detector"),
         (["--eval-only"], "needs train.init_checkpoint"),
     ],

@@ -5,6 +5,7 @@ migration.
 """
 
 import shutil
+import sys
 
 import cv2
 import pytest
@@ -15,7 +16,7 @@ from iou_d2.cli.main import main
 from iou_d2.config import build, load_config
 from iou_d2.errors import UserError
 from iou_d2.lazy import without_downloads
-from tests.support import runs
+from tests.support import models, runs
 from tests.support.version_1 import write_checkpoint
 
 SAVED = sorted((runs.ROOT / "tests/saved").glob("*.yaml"))
@@ -34,12 +35,13 @@ def test_a_saved_config_still_builds_the_model_that_its_checkpoint_fits(path):
     assert build(cfg, "optimizer", **{"params.model": model}).defaults["lr"] == 7e-4
 
 
-def test_a_run_of_version_1_predicts_the_same_boxes_and_resumes(shapes, tmp_path):
+def test_a_run_of_version_1_predicts_the_same_boxes_and_resumes(shapes, tmp_path, monkeypatch):
     """The results are those that version 1 gave for these weights on the `shapes`."""
+    monkeypatch.setitem(sys.modules, "models", models)  # as its config calls it
     run = shutil.copytree(SAVED[0].with_name("run_v1"), tmp_path / "run")
     write_checkpoint(run)
     wanted = [x for x in runs.results(run) if x["file_name"] == "val_0001.png"]
-    found = Predictor(run)(cv2.imread(str(shapes / "val_0001.png")))["instances"]
+    found = Predictor(run, trust=True)(cv2.imread(str(shapes / "val_0001.png")))["instances"]
     boxes = torch.tensor([x["bbox"] for x in wanted])
     boxes[:, 2:] += boxes[:, :2]
     assert len(boxes) > 3
@@ -47,7 +49,7 @@ def test_a_run_of_version_1_predicts_the_same_boxes_and_resumes(shapes, tmp_path
     assert found.pred_ious.tolist() == pytest.approx([x["pred_iou"] for x in wanted], abs=1e-3)
 
     data = [f"data.{split}_json={shapes / split}.json" for split in ("train", "val")]
-    resume = ["--config-file", str(run / "config.yaml"), "--resume", "train.max_iter=42"]
+    resume = ["--config-file", str(run / "config.yaml"), "--resume", "--trust", "train.max_iter=42"]
     assert main(["train", *resume, *data, "train.log_period=1"]) == 0
     assert {x["iteration"] for x in runs.history(run) if "total_loss" in x} == {40, 41}
 

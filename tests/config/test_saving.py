@@ -4,8 +4,10 @@ import textwrap
 
 import pytest
 
+from iou_d2 import Predictor
 from iou_d2.cli.main import main
 from iou_d2.config import load_config
+from iou_d2.errors import UserError
 from tests.support import runs
 
 USERS_CONFIG = """
@@ -85,16 +87,21 @@ def test_a_users_objects_are_used_and_open_again_elsewhere(project, capsys):
     last = runs.history(project / "run")[-1]
     assert (last["counted"], last["mine/tags"]) == (2, 7 * 8)
 
+    with pytest.raises(UserError, match=r"(?s)beside\.Doubling.*Halved.*Tagging.*trust=True"):
+        Predictor("run")
+
     (project / "mine.py").unlink()
     script = f"""
         import cv2, iou_d2
         from iou_d2.cli.main import main
         run = {str(project / "run")!r}
         image = cv2.imread(run + "/../data/val_0001.png")
-        scores = iou_d2.Predictor(run)(image)["instances"].scores
+        scores = iou_d2.Predictor(run, trust=True)(image)["instances"].scores
         assert 0.05 < scores.max() <= 0.5
         config = run + "/config.yaml"
-        assert main(["train", "--config-file", config, "--resume", "train.max_iter=3"]) == 0
+        resume = ["train", "--config-file", config, "--resume", "train.max_iter=3"]
+        assert main(resume) == 1
+        assert main([*resume, "--trust"]) == 0
     """
     process = runs.start("-c", textwrap.dedent(script))
     assert process.wait() == 0, process.stdout.read()

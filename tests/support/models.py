@@ -4,6 +4,7 @@ import functools
 from copy import deepcopy
 
 import torch
+from detectron2.config import LazyCall as L
 from detectron2.modeling.backbone.resnet import BasicBlock
 from detectron2.structures import Boxes, Instances, Keypoints, PolygonMasks
 from detectron2.utils.events import EventStorage
@@ -43,10 +44,11 @@ def _tiny_config(kind):
     cfg.model.backbone.out_channels = 16
     cfg.model.backbone.bottom_up.stem.out_channels = 8
     cfg.model.backbone.bottom_up.freeze_at = 0
-    cfg.model.backbone.bottom_up.stages = {
-        "_target_": "tests.support.models.tiny_stages",
-        "norm": "BN",
-    }
+    cfg.model.backbone.bottom_up.stem.norm = "BN"
+    cfg.model.backbone.bottom_up.stages = [
+        [L(BasicBlock)(in_channels=8 * k, out_channels=8 * k + 8, stride=min(k, 2), norm="BN")]
+        for k in (1, 2, 3, 4)
+    ]
     if kind == "retinanet":
         cfg.model.backbone.top_block.in_channels = 40
         cfg.model.head.conv_dims = [16]
@@ -66,6 +68,7 @@ def _tiny_config(kind):
 
 
 def tiny_stages(norm):
+    """The run in tests/saved/ calls this."""
     return [[BasicBlock(8 * k, 8 * k + 8, stride=min(k, 2), norm=norm)] for k in (1, 2, 3, 4)]
 
 
