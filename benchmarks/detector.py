@@ -25,7 +25,7 @@ from iou_d2 import Predictor
 from iou_d2.acceleration import accelerate, keep_freed_memory
 from iou_d2.checkpoint.files import Weights, write_weights
 from iou_d2.config import build, load_config, save_config
-from iou_d2.engine.hardware import has_bfloat16
+from iou_d2.devices import has_bfloat16
 from iou_d2.engine.trainer import Trainer
 from iou_d2.lazy import without_downloads
 from iou_d2.modeling.boxes import iou
@@ -120,7 +120,10 @@ def random_predictor(cfg: DictConfig, is_stock: bool = False, **options: bool) -
         stock.merge_from_list(["MODEL.WEIGHTS", "", "MODEL.DEVICE", cfg.train.device])
         return DefaultPredictor(stock)
     tensors = build(cfg, "model", **without_downloads(cfg.model)).state_dict()
-    for name in {"zoom.seen", "zoom.met"} & tensors.keys():  # zoom skips classes that it never met
+    for name in {
+        "zoom.class_counts",
+        "zoom.object_buckets",
+    } & tensors.keys():  # zoom skips classes that it never met
         tensors[name] += 1
     classes = [{"id": k, "name": str(k)} for k in range(80)]
     with tempfile.TemporaryDirectory() as folder:

@@ -12,10 +12,11 @@ from omegaconf import DictConfig
 
 from iou_d2 import Predictor
 from iou_d2.acceleration import accelerate
-from iou_d2.config import build, fitting, load_config
+from iou_d2.config import build, load_config
 from iou_d2.engine.trainer import Trainer
 from iou_d2.lazy import without_downloads
 from iou_d2.methods import METHODS
+from iou_d2.planning import apply_plan, classes_choice
 
 from .harness import show, speed_up, time_side_by_side
 from .stock import stock_model
@@ -42,7 +43,7 @@ def _predicting(run: Path) -> None:
 def _config(methods: str, predictor: Predictor) -> DictConfig:
     cfg = load_config(SMALL, methods, ["optimizer.lr=0"])
     cfg.data = predictor.cfg.data
-    fitting.set_classes(cfg, predictor.categories)
+    apply_plan(cfg, [classes_choice(cfg, predictor.categories)])
     return cfg
 
 

@@ -9,7 +9,7 @@ from detectron2.utils.events import EventStorage
 
 from iou_d2 import Predictor, load_config
 from iou_d2.engine.builders import build_model
-from iou_d2.engine.setup import fit
+from iou_d2.engine.setup import set_up_training
 from iou_d2.engine.trainer import Trainer
 from iou_d2.engine.training import build_trainer
 
@@ -34,7 +34,7 @@ def _training(run: Path) -> None:
         for name in (SMALL, "auto.py"):
             cfg = load_config(name, "", [f"train.amp.enabled={precision}", "train.device=cpu"])
             cfg.data = load_config(run / "config.yaml").data
-            weights, classes, splits = fit(cfg)
+            weights, classes, splits, _ = set_up_training(cfg)
             model = build_model(cfg, weights, classes, "backbone")
             trainers.append(build_trainer(cfg, model, splits.train, 0))
             lengths.append(cfg.train.max_iter)

@@ -8,7 +8,7 @@ import detectron2.data.transforms as T
 from detectron2.config import LazyCall as L
 
 from iou_d2 import add_methods
-from iou_d2.data import Mosaic
+from iou_d2.data import Mosaic, RandomSymmetry, Scales, Symmetries
 from iou_d2.modeling import TimmBackbone
 
 from .common.optim import Muon as optimizer
@@ -39,11 +39,12 @@ model.roi_heads.box_predictor.test_score_thresh = 0.02
 dataloader.test.mapper.augmentations[0].update(short_edge_length=448, max_size=896)
 dataloader.train.mapper.augmentations = [
     L(T.ResizeShortestEdge)(short_edge_length=[314, 560], sample_style="range", max_size=1120),
-    L(T.RandomFlip)(horizontal=True),
+    L(RandomSymmetry)(symmetries=L(Symmetries)()),
 ]
-dataloader.train.mapper.mosaic = L(Mosaic)(size=352, least_visible=0.25, anywhere=0.15)
+dataloader.train.mapper.mosaic = L(Mosaic)(size=352, scales="${train.scales}")
 dataloader.train.aspect_ratio_grouping = False
 train.update(init_checkpoint="", image_size="auto", epochs="auto", clip_grad_norm=5.0, report=True)
+train.scales = L(Scales)(size="${dataloader.test.mapper.augmentations.0.short_edge_length}")
 
-add_methods(model, "cascade,zoom")
+add_methods(model, "cascade,zoom", dataloader=dataloader, optimizer=optimizer)
 model.zoom.lessons.boxes_per_image = 6

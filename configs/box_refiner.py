@@ -3,7 +3,7 @@
 from detectron2.config import LazyCall as L
 
 from iou_d2.evaluation import LooseningMapper, RecoveryScorer
-from iou_d2.modeling import BoxRefiner, Rescoring, TimmBackbone, Zoom, ZoomLessons, ZoomNetwork
+from iou_d2.modeling import BoxRefiner, Rescoring, TimmBackbone, Zoom, ZoomJitter, ZoomNetwork
 
 from .common.data import data, dataloader
 from .common.optim import Muon as optimizer
@@ -27,7 +27,7 @@ model = L(BoxRefiner)(
             context=0.3,
             width=48,
         ),
-        lessons=L(ZoomLessons)(boxes_per_image=4, noise=[0.02, 0.19], stray_fraction=0.2),
+        lessons=L(ZoomJitter)(boxes_per_image=4, noise=[0.02, 0.19], negative_fraction=0.2),
         min_score=0.12,
         rescoring=L(Rescoring)(
             odds_power=4.0,

@@ -1,6 +1,7 @@
 """Reading and building LazyConfig trees."""
 
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,7 +40,7 @@ def slots_of(model: DictConfig) -> DictConfig:
 
 def as_literal(text: str) -> str:
     """Escapes text that OmegaConf would take for a reference to another key."""
-    return text.replace("${", "\\${")
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def plain(node: Any) -> Any:

@@ -18,7 +18,7 @@ SGD = L(torch.optim.SGD)(
     weight_decay=1e-4,
 )
 
-AdamW = L(solver.AdamW)(
+AdamW = L(torch.optim.AdamW)(
     params=L(parameter_groups)(lr="${..lr}", backbone_lr_factor=0.2, weight_decay_norm=0.0),
     lr=1e-3,
     weight_decay=0.05,

@@ -5,6 +5,11 @@ train = {
     "max_iter": 90000,
     "epochs": None,  # in place of max_iter
     "image_size": None,  # the shorter side at test; the sizes in training scale with it
+    "scales": None,  # a call of iou_d2.data.Scales: the levels and tiles of an image at test
+    # What `RandomSymmetry` and zoom may do: "auto" measures it, or else a list of "mirror",
+    # "upside_down" and "quarter_turn".
+    "symmetries": "auto",
+    "max_detections": None,  # raises the model's limits to allow so many in an image
     "backbone": None,  # a timm model in place of the config's own, such as convnext_atto.d2_in1k
     "ema": False,  # True or a decay: tests and saves a moving average of the weights
     "patience": None,  # stops after this many evaluations without a gain

@@ -10,17 +10,19 @@ from urllib.parse import quote
 
 from omegaconf import DictConfig
 
-from ..config import fitting, load_config
+from ..config import load_config
 from ..config.saving import as_saved
 from ..engine.builders import read_data
 from ..engine.run_folder import RunFolder
-from ..engine.training import run_training
+from ..engine.setup import absolute_paths, check_numbers
+from ..engine.training import train_once
 from ..engine.validation import run_evaluation
 from ..errors import UserError, listing
 from ..files import read_json
 from ..lazy import differences
 from ..methods import METHODS, registry
 from ..outputs import Outputs, digest
+from ..planning import Choice, apply_plan
 
 logger = logging.getLogger(__name__)
 
@@ -74,6 +76,7 @@ class Comparison:
     config_file: str
     overrides: Sequence[str]
     output: Path
+    trust: bool = False
 
     def __post_init__(self) -> None:
         self.outputs = Outputs(self.output, "compare")
@@ -82,12 +85,12 @@ class Comparison:
 
     def recipes(self, texts: Sequence[str]) -> dict[str, Recipe]:
         """Checks every set before any trains, and that `output` holds no other comparison."""
-        base = load_config(self.config_file, "", self.overrides)
+        base = load_config(self.config_file, "", self.overrides, self.trust)
         recipes = {text: Recipe.parse(text, base) for text in texts}
         for recipe in recipes.values():
             self.config(recipe, 0)
-        fitting.check_and_pin(base)
-        base.train.output_dir, base.overridden = "", []
+        check_numbers(base)
+        apply_plan(base, [absolute_paths(base), Choice({"train.output_dir": "", "overridden": []})])
         record = self.output / "settings.json"
         self.outputs.claim(record)
         if record.exists() and (changes := differences(read_json(record), as_saved(base))):
@@ -102,7 +105,9 @@ class Comparison:
         """Of the training data and first weights, or of the validation data, by their content."""
         key = shlex.join(x for x in recipe.overrides if x.startswith(("data", "train.init")))
         if key + part not in self._digests:
-            cfg = load_config(self.config_file, "", [*self.overrides, *shlex.split(key)])
+            cfg = load_config(
+                self.config_file, "", [*self.overrides, *shlex.split(key)], self.trust
+            )
             splits, start = read_data(cfg, "train", "val"), Path(cfg.train.init_checkpoint)
             if splits.train is None or splits.val is None:
                 raise UserError(
@@ -119,17 +124,16 @@ class Comparison:
 
     def config(self, recipe: Recipe, seed: int, trained: bool = False) -> DictConfig:
         folder, detector = self.folder(recipe, seed), recipe.detector()
-        overrides = [
-            *self.overrides,
-            *recipe.overrides,
-            f"train.seed={seed}",
-            f"train.output_dir={folder.path}",
-        ]
-        if trained:
-            overrides.append(f"train.init_checkpoint={folder.final}")
-        elif detector:
-            overrides.append(f"train.init_checkpoint={self.folder(detector, seed).final}")
-        return load_config(self.config_file, recipe.methods, overrides)
+        own = [f"train.seed={seed}", f"train.output_dir={folder.path}"]
+        if detector:
+            own.append(f"train.init_checkpoint={self.folder(detector, seed).final}")
+        overrides = [*self.overrides, *recipe.overrides, *own]
+        cfg = load_config(self.config_file, recipe.methods, overrides, self.trust)
+        if trained:  # as the run was planned, but with this row's methods for the test
+            weights = f"train.init_checkpoint={folder.final}"
+            run = load_config(folder.config, "", [weights], trust=True)
+            apply_plan(cfg, [Choice({key: run[key] for key in ("dataloader", "train")})])
+        return cfg
 
     def result(self, recipe: Recipe, seed: int) -> dict[str, float]:
         """The metrics, from an earlier call if there was one."""
@@ -140,10 +144,7 @@ class Comparison:
         if detector := recipe.detector():
             self.result(detector, seed)
         logger.info(f"\n{', '.join(recipe.methods) or BASELINE}, seed {seed}")
-        if self.folder(recipe, seed).final.exists():
-            metrics = run_evaluation(self.config(recipe, seed, trained=True))
-        else:
-            started = bool(self.folder(recipe, seed).weight_files())
-            metrics = run_training(self.config(recipe, seed), resume=started)
+        metrics = train_once(self.config(recipe, seed))
+        metrics = metrics or run_evaluation(self.config(recipe, seed, trained=True))
         self.outputs.write_json(path, metrics)
         return metrics

@@ -11,15 +11,15 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 from ..engine import builders
-from ..engine.hardware import inferring, mixed_dtype
-from ..engine.setup import fit
 from ..engine.training import build_trainer
 from ..evaluation.evaluator import HEADLINE, to_results
-from ..lazy import build
+from ..inference import open_run
 from . import plots
 from .comparison import Comparison, Recipe
 
 logger = logging.getLogger(__name__)
+
+_TIMED_IMAGES, _TIMED_STEPS, _WARM_UP = 20, 9, 2
 
 
 def compare(comparison: Comparison, texts: Sequence[str], seeds: Sequence[int]) -> str:
@@ -44,31 +44,33 @@ def compare(comparison: Comparison, texts: Sequence[str], seeds: Sequence[int]) 
 
 def _median_seconds(call: Callable[[], object], count: int) -> float:
     times = []
-    for _ in range(count + 2):
+    for _ in range(count + _WARM_UP):
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
-    return statistics.median(times[2:])
+    return statistics.median(times[_WARM_UP:])
 
 
 def _timings(comparison: Comparison, recipe: Recipe, seed: int) -> dict[str, list[float]]:
     """Taken afresh for all sets in a row, so that they compare even if the trainings were apart."""
     cfg = comparison.config(recipe, seed, trained=True)
-    weights, classes, splits = fit(cfg)
-    model, val = builders.build_model(cfg, weights, classes, "all"), splits.val
-    assert val is not None
-    sample = val.records[:: max(1, len(val.records) // 20)][:20]
-    inputs = cycle(map(build(cfg, "dataloader.test.mapper"), sample))
-    for _ in sample:
-        next(inputs)  # decodes each image before the clock starts
-    with inferring(model, mixed_dtype(cfg.train.amp, model.device, training=False)):
-        latency = _median_seconds(lambda: to_results(model([next(inputs)])[0]["instances"]), 20)
+    splits = builders.read_data(cfg, "train", "val")
+    assert splits.train and splits.val
+    trained = open_run(cfg, data=splits.val)
+    classes = trained.run.categories
+    val = builders.as_configured(cfg, "val", splits.val, classes)
+    sample = val.records[:: max(1, len(val) // _TIMED_IMAGES)][:_TIMED_IMAGES]
+    inputs = cycle(list(map(builders.build_test_mapper(cfg), sample)))
+    latency = _median_seconds(
+        lambda: to_results(trained([next(inputs)])[0]["instances"]), _TIMED_IMAGES
+    )
 
-    trainer = build_trainer(cfg, model, splits.train, 0)
+    train = builders.as_configured(cfg, "train", splits.train, classes)
+    trainer = build_trainer(cfg, trained.model, train, 0)
     for group in trainer.optimizer.param_groups:
         group["lr"] = 0.0
     with EventStorage() as trainer.storage:
-        step = _median_seconds(trainer.run_step, 9)
+        step = _median_seconds(trainer.run_step, _TIMED_STEPS)
     return {"latency_ms": [1000 * latency], "training_minutes": [step * cfg.train.max_iter / 60]}
 
 

@@ -71,7 +71,7 @@ class Diagnosis:
 
         def mended(x: Judged, step: int) -> list[dict]:
             if x.target is None:
-                return [x.result] * (step < 2)
+                return [x.result] if step < 2 else []
             if x.fault == "wrong classes" and step < 1:
                 return [x.result]
             return [x.result | {key: x.target[key] for key in ("bbox", "category_id")}]
@@ -99,9 +99,8 @@ class Diagnosis:
         """Rows are true classes and columns detected ones. The rarest share one."""
         counts, names = self.dataset.class_counts(), class_names(self.dataset.categories)
         shown = sorted(k for k, _ in counts.most_common(_MOST_CLASSES))
-        labels = (
-            [names[k] for k in shown] + ["(others)"] * (len(names) > len(shown)) + ["(nothing)"]
-        )
+        others = ["(others)"] if len(names) > len(shown) else []
+        labels = [*(names[k] for k in shown), *others, "(nothing)"]
         place = {k: row for row, k in enumerate(shown)}
         matrix = np.zeros((len(labels), len(labels)), int)
         for k, record in enumerate(self.dataset.records):

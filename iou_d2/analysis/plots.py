@@ -47,6 +47,8 @@ def confidence_clouds(data: dict) -> bytes:
         panels = figure.subplots(1, len(data["series"]), squeeze=False)[0]
         for axes, (name, values) in zip(panels, data["series"].items(), strict=True):
             axes.scatter(data["x"], values, s=4, alpha=0.3, linewidths=0)
+            if name == "predicted IoU":
+                axes.axline((1, 1), slope=1, linestyle=":", color="grey")
             axes.set(xlabel="true IoU", ylabel=name, title=f"r = {data['pearson'][name]:.2f}")
     return file.getvalue()
 

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,19 +15,26 @@ from omegaconf import DictConfig
 from .. import page
 from ..data.dataset import Dataset
 from ..data.images import WhiteLevels, encode_image, read_image
+from ..data.loaders import TestLoader
 from ..drawing import AFTER, BEFORE, TRUTH, close_up, draw_boxes, gallery
 from ..engine import builders
 from ..errors import UserError, listing
 from ..evaluation.evaluator import HEADLINE
-from ..inference.limits import detection_limit, more_room
-from ..inference.predictor import Predictor
+from ..inference import TrainedModel, open_run
+from ..inference.opening import Run
+from ..lazy import build, plain
 from ..outputs import Outputs
 from . import plots
 from .diagnosis import Diagnosis
-from .localisation import Example, Localisation
+from .localisation import THIS_MODEL, Example, Localisation
+from .object_sizes import size_causes
+from .paper_figures import PaperFigures
 from .verdict import progress, verdict
 
 logger = logging.getLogger(__name__)
+
+_IMAGES_AFTER_TRAINING = 200  # which keeps the report short beside a training on a CPU
+_WORST_IMAGES, _EXAMPLES, _PICTURE_SIDE = 8, 12, 520
 
 # key in the numbers -> title, how to read it, and how to draw it
 Figures = dict[str, tuple[str, str, Callable[[dict], bytes]]]
@@ -52,11 +60,16 @@ _FIRST_FIGURES: Figures = {
         "Tighter boxes raise the right end of the curve.",
         partial(plots.lines, x_label="IoU threshold", y_label="AP"),
     ),
-}
-_PAPERS_FIGURES: Figures = {
     "confidence": (
         "Confidence against true IoU",
-        "Boxes before NMS whose true IoU is above 0.5. The higher r, the better that number tells "
+        "The detections that found an object. A predicted IoU should lie along the diagonal.",
+        plots.confidence_clouds,
+    ),
+}
+_PAPERS_FIGURES: Figures = {
+    "confidence_before_nms": (
+        "Confidence before NMS",
+        "Boxes whose true IoU is above 0.5. The higher r, the better that number tells "
         "a tight box from a loose one.",
         plots.confidence_clouds,
     ),
@@ -106,33 +119,36 @@ _PAPERS_FIGURES: Figures = {
 }
 
 
-def write_report(predictor: Predictor, output: Path, max_images: int = 500) -> None:
-    run, figures = predictor.folder.path.absolute(), output.with_suffix(".json")
+def write_report(
+    trained: TrainedModel, output: Path, max_images: int = 500, papers: bool = False
+) -> None:
+    """`papers` adds the figures of the four papers."""
+    run, figures = trained.run, output.with_suffix(".json")
+    if "backbone" not in run.cfg.model:
+        raise UserError(f"{run.folder.path} has no detector to report on, only a refiner")
     outputs = Outputs(output.parent, "report")
     outputs.claim(output, figures)
-    sample = _validation_sample(predictor, max_images)
-    localisation = Localisation(predictor, sample)
-    needed = sample.detection_limit()
-    room = (
-        1
-        if predictor.limit_is_typed or needed == 100
-        else -(-needed // detection_limit(predictor.model))
-    )
-    with more_room(predictor.model, room):
-        numbers = localisation.measure()
+    sample = _validation_sample(run, max_images)
+    room = max(trained.settings.max_detections, sample.detection_limit())
+    trained = TrainedModel(trained.model, replace(trained.settings, max_detections=room))
+    paper_figures = PaperFigures(trained.model) if papers else None
+    loader = TestLoader(dataset=sample.records, mapper=builders.build_test_mapper(run.cfg))
+    localisation = Localisation(trained, loader, sample)
     dataset = localisation.dataset
-    diagnosis = Diagnosis(dataset, localisation.results["model",])
-    numbers |= {"images": len(dataset), "data": dataset.source, "weights": predictor.weights.source}
-    numbers |= diagnosis.summary() | progress(predictor.folder.history())
-    numbers["verdict"] = verdict(numbers, predictor.cfg, run)
+    diagnosis = Diagnosis(dataset, localisation.results[THIS_MODEL])
+
+    numbers = localisation.summary() | diagnosis.summary() | progress(run.folder.history())
+    numbers |= {"images": len(dataset), "data": dataset.source, "weights": run.weights_file}
+    numbers["sizes"] = size_causes(diagnosis, run.cfg, trained.settings.scales)
+    if paper_figures:
+        numbers |= paper_figures.measure(build(run.cfg, "dataloader.test.mapper"), dataset)
+    numbers["verdict"] = said = verdict(numbers, run.cfg, run.folder.path.absolute())
     outputs.write(figures, json.dumps(numbers).encode())
-    parts = _parts(numbers, diagnosis, localisation.examples, predictor.white_levels)
-    outputs.write(output, page.document(run.resolve().name, parts))
-    logger.info(
-        "\n".join(["", *numbers["verdict"]["sentences"], f"  {numbers['verdict']['command']}", ""])
-    )
+    parts = _parts(numbers, diagnosis, localisation.examples(), plain(run.cfg.data.white_levels))
+    outputs.write(output, page.document(run.folder.path.resolve().name, parts))
+    logger.info("\n".join(["", *said["sentences"], f"  {said['command']}", ""]))
     logger.info(f"The report is {output}, and its numbers are in {figures}")
-    if failures := sorted(localisation.loader.failures):
+    if failures := sorted(loader.failures):
         raise UserError(
             f"the report is done, but without {len(failures)} images:{listing(failures)}"
         )
@@ -140,17 +156,17 @@ def write_report(predictor: Predictor, output: Path, max_images: int = 500) -> N
 
 def report_on_training(cfg: DictConfig) -> None:
     folder = Path(cfg.train.output_dir)
-    predictor = Predictor(folder, overrides=[f"train.device={cfg.train.device}"], trust=True)
-    write_report(predictor, folder / "report.html", max_images=200)
+    trained = open_run(folder, overrides=[f"train.device={cfg.train.device}"], trust=True)
+    write_report(trained, folder / "report.html", _IMAGES_AFTER_TRAINING)
 
 
-def _validation_sample(predictor: Predictor, count: int) -> Dataset:
-    dataset = builders.read_data(predictor.cfg, "val").val
+def _validation_sample(run: Run, count: int) -> Dataset:
+    dataset = builders.read_data(run.cfg, "val").val
     if dataset is None:
         raise UserError("a report needs validation data: add --set data.val_json=FILE")
-    dataset = builders.as_configured(predictor.cfg, "val", dataset, predictor.categories)
+    dataset = builders.as_configured(run.cfg, "val", dataset, run.categories)
     chosen = np.random.default_rng(0).permutation(len(dataset))[:count]
-    dataset = dataset.with_records([dataset[index] for index in sorted(chosen)])
+    dataset = dataset.with_records([dataset[index] for index in sorted(chosen.tolist())])
     if not dataset.objects():
         raise UserError(f"{dataset.source} has no objects to evaluate on")
     return dataset
@@ -160,27 +176,27 @@ def examples_picture(
     examples: Sequence[Example], count: int, levels: WhiteLevels | None = None
 ) -> np.ndarray:
     """Evenly spread from the largest gain in IoU to the largest loss, so as to flatter nothing."""
-    ordered = sorted(examples, key=lambda x: x.ious[0] - x.ious[1])
+    ordered = sorted(examples, key=lambda example: example.ious[0] - example.ious[1])
     count = min(count, len(ordered))
     shown = [ordered[int((k + 0.5) * len(ordered) / count)] for k in range(count)]
     tiles = [
         close_up(
-            read_image(x.file_name, levels),
-            x.before,
-            x.after,
-            x.truth,
-            "IoU {:.2f} to {:.2f}".format(*x.ious),
+            read_image(file_name, levels),
+            before,
+            after,
+            truth,
+            "IoU {:.2f} to {:.2f}".format(*ious),
         )
-        for x in shown
+        for file_name, before, after, truth, ious in shown
     ]
     return gallery(tiles, with_truth=True)
 
 
 def _worst_images(diagnosis: Diagnosis, levels: WhiteLevels | None) -> list[str]:
     cards = []
-    for index, missed, wrong in diagnosis.worst_images(8):
+    for index, missed, wrong in diagnosis.worst_images(_WORST_IMAGES):
         record = diagnosis.dataset[index]
-        scale = 520 / max(record["height"], record["width"])
+        scale = _PICTURE_SIDE / max(record["height"], record["width"])
         size = [max(1, round(scale * record[x])) for x in ("width", "height")]
         picture = cv2.resize(
             read_image(record["file_name"], levels), size, interpolation=cv2.INTER_AREA
@@ -240,8 +256,8 @@ def _parts(
         ),
     ]
     if examples:
-        picture = encode_image(examples_picture(examples, 12, levels))
-        shown = page.image(picture, "Boxes of plain NMS and of this model")
+        picture = encode_image(examples_picture(examples, _EXAMPLES, levels))
+        shown = page.image(picture, "Boxes before and after tightening")
         parts.append(
             page.section("Before and after", "From the most improved to the least.", shown)
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from ..lazy import leaves, plain
+from ..config.shorthands import size_at_test
 
 # Training has converged if its last quarter gained less than this much AP or, where it was not
 # evaluated along the way, lowered the loss by less than this share. Much of a loss never goes,
@@ -45,6 +45,12 @@ def verdict(numbers: dict[str, Any], cfg: DictConfig, run: Path) -> dict[str, An
         f"At a score threshold of {point['threshold']:.2f}, it finds {point['recall']:.0f}% of the "
         f"objects, and {point['precision']:.0f}% of its detections are right.",
     ]
+    for kind, counts in numbers.get("sizes", {}).items():
+        sentences.append(
+            f"{counts['objects']} objects are too {kind} for this run's scales, at "
+            f"{'under' if kind == 'small' else 'over'} {counts['limit']} px in the detector's "
+            f"input, and it misses {counts['missed']} of them."
+        )
     if "converged" in numbers:
         state = "had levelled off" if numbers["converged"] else "had not converged"
         sentences.append(f"Training {state}: {numbers['convergence']}.")
@@ -67,12 +73,15 @@ def _next_step(cause: str, numbers: dict[str, Any], cfg: DictConfig, run: Path) 
     if sum(numbers["ap_lost"].values()) < _AP_GAIN:
         return "There is little left to gain. To use the model:", use
     labels = cfg.data.path or cfg.data.train_json
-    sizes = [
-        x
-        for key, x in leaves(plain(cfg.dataloader.test.mapper))
-        if key.endswith("short_edge_length")
-    ]
+    size = size_at_test(cfg)
     trains_detector = not cfg.model.get("freeze_detector")
+    sizes = numbers.get("sizes", {})
+    if trains_detector and "small" in sizes:
+        return "Larger images would show them:", again("larger", f"train.image_size={2 * size}")
+    if trains_detector and "large" in sizes:
+        return "Smaller images would show them whole:", again(
+            "smaller", f"train.image_size={max(32, size // 2)}"
+        )
     if trains_detector and not numbers.get("converged", True):
         return "Training for longer should gain the most:", again(
             "longer", f"train.max_iter={2 * cfg.train.max_iter}"
@@ -87,9 +96,9 @@ def _next_step(cause: str, numbers: dict[str, Any], cfg: DictConfig, run: Path) 
         where = ["--image-root", root] if root and not cfg.data.path else []
         advice = "Boxes can only be as tight as the labels, so look for loose ones:"
         return advice, ["audit", labels, *where, "--output", f"{run}_audit"]
-    if cause == "misses" and trains_detector and sizes and isinstance(sizes[0], int):
+    if cause == "misses" and trains_detector and size:
         return "Missed objects are often small, so try larger images:", again(
-            "larger", f"train.image_size={sizes[0] * 3 // 2}"
+            "larger", f"train.image_size={size * 3 // 2}"
         )
     advice = (
         "More labelled images like the worst ones below would help most. To use the model as it is:"

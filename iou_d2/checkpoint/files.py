@@ -17,8 +17,9 @@ from torch import Tensor
 from ..data.dataset import Category
 from ..errors import UserError
 from ..files import replacing
+from .migrations import rename_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # A LazyConfig run leaves these in its optimiser's state, for a setting such as AdamW's betas.
 _CONFIG_TYPES = [
@@ -77,6 +78,7 @@ def read_weights(source: str) -> Weights:
         for name, value in (named.items() if isinstance(named, dict) else [])
         if isinstance(value, Tensor | np.ndarray) and not name.endswith("_momentum")
     }
+    rename_tensors(tensors)
     if "layer1.0.conv1.weight" in tensors:
         return Weights(source, dict(map(_from_torchvision, tensors.items())), "torchvision")
     if "conv1_w" in tensors:

@@ -37,7 +37,7 @@ _OPTIONAL = re.compile(
 )
 _PER_CLASS = re.compile(
     r"cls_score|box_predictor\.bbox_pred|mask_head\.predictor|iou_pred|offset_pred"
-    r"|zoom\.(seen|met)|class_embedding|class_head"
+    r"|zoom\.(class_counts|object_buckets)|class_embedding|class_head"
 )
 
 

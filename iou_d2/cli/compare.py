@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from .console import import_all
-from .run_arguments import add_import_argument
+from .run_arguments import add_import_argument, add_trust_argument
 
 
 def _seeds(text: str) -> list[int]:
@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("overrides", nargs="*", metavar="key=value", help="config settings for every row")
     add_import_argument(parser)
+    add_trust_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -40,6 +41,6 @@ def run(args: argparse.Namespace) -> None:
 
     import_all(args.imports)
     with owning(args.output):
-        comparison = Comparison(args.config_file, args.overrides, args.output)
+        comparison = Comparison(args.config_file, args.overrides, args.output, args.trust)
         table = compare(comparison, args.methods, args.seeds)
     print(f"\n{table}\n\nThe table and the plot are in {args.output}")

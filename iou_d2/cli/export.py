@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 
 from ..errors import UserError
-from .run_arguments import add_run_arguments, add_threshold_argument, open_any
+from .run_arguments import add_run_arguments, add_threshold_argument, run_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ..data.images import find_files, is_image
+    from ..inference import open_run
+    from ..inference.refiner import ArrayInterface
     from ..outputs import Outputs
 
     try:
@@ -39,6 +41,9 @@ def run(args: argparse.Namespace) -> None:
     if args.images and not files:
         raise UserError(f"there are no images in {args.images}")
     args.set = [*args.set, "train.device=cpu", "train.amp.inference=False", "train.compile=False"]
-    run = open_any(args, prefer_zoom=False, accelerate=False, score_thresh=args.score_thresh)
+    options = run_options(args)
+    run = ArrayInterface(
+        open_run(args.run_dir, accelerate=False, score_thresh=args.score_thresh, **options)
+    )
     outputs.write(args.output, export(run, files, args.int8))
     logging.getLogger(__name__).info(f"Wrote {args.output}")

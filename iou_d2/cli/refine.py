@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from .console import raise_for_left_out
-from .run_arguments import add_run_arguments, open_any
+from .run_arguments import add_run_arguments, run_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,8 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from ..commands.refine import Refinement
     from ..data.box_files import BoxFile, open_labels, truth_for
+    from ..inference.refiner import Refiner
 
-    refiner = open_any(args, prefer_zoom=True)
+    refiner = Refiner(args.run_dir, **run_options(args))
     labels = open_labels(args.annotations, args.image_root) if args.annotations else []
     known = [Path(x) for key in ("train_json", "val_json") if (x := refiner.cfg.data[key])]
     classes = refiner.categories if refiner.has_ids else []

@@ -17,13 +17,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=500,
         help="a random sample of the validation images (default: 500)",
     )
+    add("--papers", action="store_true", help="add the figures of the four papers")
 
 
 def run(args: argparse.Namespace) -> None:
     from ..analysis.report import write_report
-    from ..inference.predictor import Predictor
+    from ..inference import open_run
 
     output = args.output or args.run_dir / "report.html"
     if output.suffix != ".html" or args.max_images < 1:
         raise UserError("--output must end in .html, and --max-images be at least 1")
-    write_report(Predictor(args.run_dir, **run_options(args)), output, args.max_images)
+    write_report(open_run(args.run_dir, **run_options(args)), output, args.max_images, args.papers)

@@ -1,7 +1,6 @@
 """The arguments of the commands that use a trained run."""
 
 import argparse
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +41,11 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="a config override; may be repeated",
     )
+    add(
+        "--same-pixel-size",
+        action="store_true",
+        help="objects have as many pixels as in training, however large the image is",
+    )
     add_import_argument(parser)
     add_trust_argument(parser)
 
@@ -53,7 +57,7 @@ def add_threshold_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def run_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The keyword arguments of `Predictor` and `Refiner`."""
+    """The keyword arguments of `open_run`."""
     import_all(args.imports)
     classes = args.classes and [name.strip() for name in args.classes.split(",")]
     return {
@@ -62,23 +66,5 @@ def run_options(args: argparse.Namespace) -> dict[str, Any]:
         "overrides": args.set,
         "classes": classes,
         "trust": args.trust,
+        "same_pixel_size": args.same_pixel_size,
     }
-
-
-def open_any(
-    args: argparse.Namespace, prefer_zoom: bool, accelerate: bool = True, **detection: Any
-) -> Any:
-    """A `Refiner` for zoom alone or, with `prefer_zoom`, any run with it. Else a `Predictor`."""
-    from ..config.loading import load_run_config
-    from ..inference.predictor import Predictor
-    from ..inference.refiner import Refiner
-
-    options, config = run_options(args), args.run_dir / "config.yaml"
-    model = (
-        load_run_config(config, args.methods, args.set, args.trust).model
-        if config.is_file()
-        else {}
-    )
-    alone = model.get("zoom") and (prefer_zoom or "backbone" not in model)
-    opener: Any = Refiner if alone else partial(Predictor, **detection)
-    return opener(args.run_dir, accelerate=accelerate, **options)

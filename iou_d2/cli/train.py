@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
         import_all(args.imports)
         print(describe())
         return 0
-    from ..engine.hardware import choose_device
+    from ..devices import choose_device
     from ..engine.launch import Cluster, is_alone, launch
 
     if is_alone(args.num_gpus, args.num_machines):

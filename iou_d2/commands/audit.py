@@ -17,16 +17,15 @@ from ..data.box_files import BoxFile
 from ..data.dataset import Dataset
 from ..data.formats.labels import Labels
 from ..data.images import WhiteLevels, encode_image
+from ..data.mapper import as_planes
 from ..data.sources import merged, white_levels
 from ..data.splitting import hold_out
-from ..engine.hardware import inferring
 from ..engine.run_folder import RunFolder
 from ..engine.training import run_training
 from ..errors import UserError
-from ..inference.moving import as_planes
 from ..inference.refiner import Refiner
 from ..modeling.boxes import clip, iou
-from ..modeling.zoom.support import edge_support
+from ..modeling.zoom.edge_agreement import edge_agreement
 from ..outputs import Outputs
 from .refined_boxes import Move, close_ups, corners, images_with_boxes, moves_of, sized
 
@@ -161,8 +160,7 @@ def _judge(refiner: Refiner, path: Path, image: np.ndarray, entries: list) -> li
     # alone would flag good labels of objects that the model finds hard.
     looseness = (seen.pred_ious * (1 - overlaps) + seen.pred_ious - seen.given_ious) / 2
     planes, inside = as_planes(image, refiner.input_format), clip(given, image.shape[:2])
-    with inferring(refiner.model, refiner.dtype):
-        support = edge_support(refiner.model.zoom, planes, inside, seen.pred_classes)
+    support = edge_agreement(refiner.model.zoom, planes, inside, seen.pred_classes)
     columns = (x.tolist() for x in (overlaps, looseness, support))
     return [Finding(*x) for x in zip(moves.values(), *columns, strict=True)]
 

@@ -1,12 +1,13 @@
 """One line that gives a user's own config our methods."""
 
-import inspect
+import logging
 from collections.abc import Iterable
 from typing import Any
 
 from detectron2.config import CfgNode, get_cfg
 from detectron2.modeling import META_ARCH_REGISTRY
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError
 from torch import nn
 
 from ..errors import UserError
@@ -17,36 +18,65 @@ from ..methods.registry import parse
 from .overrides import apply_overrides
 from .yacs import add_our_keys, model_from_yacs
 
-_SECTIONS = ("model", "dataloader", "optimizer", "lr_multiplier", "train")
+logger = logging.getLogger(__name__)
+
+_SECTIONS = ("dataloader", "optimizer", "lr_multiplier", "train")
 
 
-def add_methods(cfg: CfgNode | DictConfig, methods: str | Iterable[str] = "") -> None:
+def add_methods(
+    cfg: CfgNode | DictConfig, methods: str | Iterable[str] = "", **sections: DictConfig | dict
+) -> None:
     """Edits `cfg` in place, for methods given as in `--methods`.
 
-    `cfg` is a YACS config, a whole LazyConfig, or a LazyConfig's `model`. In a config file, the
-    sections beside that `model` are edited with it. With no methods, a YACS config only gets the
-    keys that loading a dumped one needs.
+    Args:
+        cfg: a YACS config, a whole LazyConfig, or a LazyConfig's `model`. With no methods, a YACS
+            config only gets the keys that loading a dumped one needs.
+        sections: with a `model`, the `dataloader`, `optimizer`, `lr_multiplier` and `train` to edit
+            with it. The default is those of the config that holds the model, if one does.
     """
+    if unknown := sections.keys() - set(_SECTIONS):
+        raise UserError(f"add_methods takes the sections {_SECTIONS}, not {unknown.pop()}")
     if isinstance(cfg, CfgNode):
         _add_to_yacs(cfg, methods)
-    elif "_target_" not in cfg:
+    elif "_target_" in cfg:
+        _add_to_sections(_sections_beside(cfg) | sections | {"model": cfg}, methods)
+    else:
         adopt_model(cfg.model)
         apply_methods(cfg, methods)
-    else:
-        caller = inspect.stack(0)[1].frame.f_globals
-        beside = caller if caller.get("model") is cfg and "__name__" not in caller else {}
-        sections = {"model": cfg} | {x: beside[x] for x in _SECTIONS if x in beside}
-        # A `model` inside a whole config has its sections beside it there.
-        root: Any = cfg._get_root()
-        if not beside and root is not cfg and root.get("model") is cfg:
-            return add_methods(root, methods)
-        edited = DictConfig(sections, flags={"allow_objects": True})
-        add_methods(edited, methods)
-        for name, section in sections.items():
-            for key in list(section):
-                del section[key]
-            section.update(OmegaConf.to_container(edited[name]))  # type: ignore[arg-type]
-    return None
+
+
+def _sections_beside(model: DictConfig) -> dict[str, Any]:
+    try:
+        whole = OmegaConf.select(model, "..")
+    except ConfigKeyError:  # it stands alone
+        return {}
+    is_whole = isinstance(whole, DictConfig) and whole.get("model") is model
+    return dict(whole.items_ex(resolve=False)) if is_whole else {}
+
+
+def _add_to_sections(sections: dict[str, Any], methods: str | Iterable[str]) -> None:
+    """Each stays the same object, since a config file's variables refer to it."""
+    if "freeze" in (typed := parse(methods)) and not sections.keys() >= set(_SECTIONS[1:]):
+        logger.warning(
+            "freeze keeps the config's own schedule. For its short one, also give add_methods "
+            f"{', '.join(f'{name}=' for name in _SECTIONS)}."
+        )
+    edited = DictConfig(sections, flags={"allow_objects": True})
+    try:
+        add_methods(edited, _words(typed))
+    except ConfigAttributeError as error:
+        if error.full_key not in _SECTIONS:
+            raise
+        raise UserError(f"these methods need add_methods(..., {error.full_key}=...)") from error
+    for name in sections.keys() & {"model", *_SECTIONS}:
+        section = sections[name]
+        for key in list(section):
+            del section[key]
+        section.update(OmegaConf.to_container(edited[name]))
+
+
+def _words(methods: dict[str, int | None]) -> list[str]:
+    return [f"{name}:{number}" if number else name for name, number in methods.items()]
 
 
 def _add_to_yacs(cfg: CfgNode, methods: str | Iterable[str]) -> None:
@@ -56,14 +86,12 @@ def _add_to_yacs(cfg: CfgNode, methods: str | Iterable[str]) -> None:
     cfg.defrost()
     ours = add_our_keys(cfg)
     earlier = parse(ours.METHODS)
-    ours.METHODS = ",".join(x + (f":{n}" if n else "") for x, n in (earlier | typed).items())
+    ours.METHODS = ",".join(_words(earlier | typed))
     if typed and cfg.MODEL.META_ARCHITECTURE != "IoUDetector":
-        ours.META_ARCHITECTURE, cfg.MODEL.META_ARCHITECTURE = (
-            cfg.MODEL.META_ARCHITECTURE,
-            "IoUDetector",
-        )
+        ours.META_ARCHITECTURE = cfg.MODEL.META_ARCHITECTURE
+        cfg.MODEL.META_ARCHITECTURE = "IoUDetector"
     for name in typed.keys() - earlier.keys():
-        cfg.merge_from_list([x for pair in METHODS[name].yacs.items() for x in pair])
+        cfg.merge_from_list([word for pair in METHODS[name].yacs.items() for word in pair])
     if was_frozen:
         cfg.freeze()
 

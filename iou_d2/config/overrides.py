@@ -16,7 +16,13 @@ from ..lazy import as_literal, leaves, target_of
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 # Fitting to the data checks these.
-_ANY_TYPE = ("train.ema", "train.epochs", "train.image_size", "model.freeze_detector")
+_ANY_TYPE = (
+    "train.ema",
+    "train.epochs",
+    "train.image_size",
+    "train.symmetries",
+    "model.freeze_detector",
+)
 _PATHS = ("data.path", "_json", "_root", "_dir", "_checkpoint")
 
 

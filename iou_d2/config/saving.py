@@ -24,7 +24,7 @@ from ..lazy import as_literal, build, plain
 from .trust import imported
 from .yaml_files import SHAPE_FIELDS
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 _PYTHON = "{}.{}".format(*sys.version_info)
 _METADATA = (

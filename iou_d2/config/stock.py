@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from ..errors import UserError, nearest
 from ..lazy import leaves, plain, target_of
 from ..methods.adapters import adopt_model, use_our_mappers
+from ..methods.zoom_and_freeze import fit_sections_to_zoom
 from ..model_zoo import get_config
 from ..solver import Warmup
 
@@ -35,6 +36,8 @@ def adopt_config(cfg: DictConfig) -> None:
     for key in defaults:
         _add_missing(cfg, defaults, key)
     use_our_mappers(cfg)
+    if cfg.model.get("zoom") and "backbone" in cfg.model and "format_version" not in cfg:
+        fit_sections_to_zoom(cfg)  # it may have been added to the model alone
 
     schedule = cfg.lr_multiplier
     if (

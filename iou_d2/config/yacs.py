@@ -21,7 +21,7 @@ from fvcore.common.param_scheduler import ParamScheduler
 from omegaconf import DictConfig
 
 from ..errors import UserError
-from ..lazy import as_literal, build, leaves, output_shapes, plain
+from ..lazy import as_literal, build, leaves, output_shapes
 from ..methods.adapters import adopt_model
 from ..methods.papers import cascade
 from ..model_zoo import get_config
@@ -264,11 +264,3 @@ class YacsSchedule(ParamScheduler):
     def __call__(self, where: float) -> float:
         self.scheduler.last_epoch = min(round(where * self.max_iter), self.max_iter - 1)
         return self.scheduler.get_lr()[0]
-
-
-def yacs_resnet(*, freeze_at: int, **resnets: Any) -> d2.ResNet:
-    """A ResNet from MODEL.RESNETS's keys in lower case, as configs of format version 1 call it."""
-    yacs = get_cfg()
-    yacs.MODEL.BACKBONE.FREEZE_AT = freeze_at
-    yacs.MODEL.RESNETS.update({key.upper(): plain(value) for key, value in resnets.items()})
-    return d2.build_resnet_backbone(yacs, ShapeSpec(channels=3))

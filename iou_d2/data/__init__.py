@@ -3,6 +3,17 @@
 from .loaders import TestLoader, TrainLoader
 from .mapper import ImageMapper
 from .mosaic import Mosaic
+from .scales import Scales
 from .sources import load_dataset
+from .symmetries import RandomSymmetry, Symmetries
 
-__all__ = ["ImageMapper", "Mosaic", "TestLoader", "TrainLoader", "load_dataset"]
+__all__ = [
+    "ImageMapper",
+    "Mosaic",
+    "RandomSymmetry",
+    "Scales",
+    "Symmetries",
+    "TestLoader",
+    "TrainLoader",
+    "load_dataset",
+]

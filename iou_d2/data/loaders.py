@@ -1,14 +1,17 @@
 """Batches. Training ones follow from the seed and the step alone, so a resumed run repeats them."""
 
+import atexit
 import logging
 import random
 import signal
+import sys
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
@@ -17,12 +20,16 @@ from detectron2.utils import comm
 from torch.utils.data import DataLoader
 
 from ..errors import UserError
-from .mosaic import WINDOW, Mosaic
+from .mosaic import WINDOW, WINDOW_BYTES, Mosaic
 
 logger = logging.getLogger(__name__)
 
 # Images are read ahead up to this many bytes, counting the one in use.
 _AHEAD_BYTES, _AHEAD_ITEMS = 2**27, 8
+# An image gives a mosaic for each so many of its pixels, so that decoding never outlasts a step.
+_PIXELS_A_MOSAIC = 12e6
+# In an epoch of mosaics, background images are at most this many for each image with objects.
+_MAX_BACKGROUNDS = 1 / 3
 
 
 def derive_seed(*parts: int) -> int:
@@ -54,9 +61,26 @@ def attempt(function: Callable[[Any], Any], item: Any) -> Any:
         return error
 
 
-def _shuffled_forever(size: int, seed: int) -> Iterator[int]:
+def _pixels(record: dict) -> int:
+    return record.get("height", 0) * record.get("width", 0)
+
+
+def mosaics_from(record: dict) -> int:
+    """How many in a row begin with this image."""
+    return max(1, int(_pixels(record) / _PIXELS_A_MOSAIC))
+
+
+def _epochs(records: Sequence[dict], seed: int, for_mosaics: bool) -> Iterator[list[int]]:
+    is_background = np.array([not record.get("annotations") for record in records])
+    with_objects = len(records) - is_background.sum()
     for epoch in count():
-        yield from np.random.default_rng([seed, epoch]).permutation(size).tolist()
+        order = np.random.default_rng([seed, epoch]).permutation(len(records))
+        if for_mosaics and with_objects:  # other backgrounds get their turn in other epochs
+            room = _MAX_BACKGROUNDS * with_objects + 1
+            surplus = np.flatnonzero(is_background)
+            surplus = np.random.default_rng([seed, epoch, 1]).permutation(surplus)[int(room) :]
+            order = order[~np.isin(order, surplus)]
+        yield order.tolist()
 
 
 def _grouped(indices: Iterable[int], groups: list[bool], batch_size: int) -> Iterator[list[int]]:
@@ -67,10 +91,18 @@ def _grouped(indices: Iterable[int], groups: list[bool], batch_size: int) -> Ite
             yield waiting.pop(groups[index])
 
 
-def _with_recent(batches: Iterable[list[int]]) -> Iterator[tuple[list[int], deque[int]]]:
-    recent: deque[int] = deque(maxlen=WINDOW)
+def _with_recent(
+    batches: Iterable[list[int]], records: Sequence[dict]
+) -> Iterator[tuple[list[int], deque[int]]]:
+    """Each batch, and the images that a mosaic's cache should still hold."""
+    sizes = [3 * _pixels(record) / mosaics_from(record) for record in records]
+    recent: deque[int] = deque()
+    held = 0.0
     for batch in batches:
         recent.extend(batch)
+        held += sum(sizes[index] for index in batch)
+        while len(recent) > len(batch) and (len(recent) > WINDOW or held > WINDOW_BYTES):
+            held -= sizes[recent.popleft()]
         yield batch, recent
 
 
@@ -84,8 +116,15 @@ def _key(
     return index, seed, np.random.default_rng(seed).choice(recent, 3, p=odds / odds.sum()).tolist()
 
 
-def _leave_interrupts_to_the_trainer(_: int) -> None:
+def _leave_signals_to_the_trainer(_: int) -> None:
+    """Ctrl-C, torchrun and Slurm signal every process, and the trainer needs one more batch."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+def _close(batches: weakref.ref) -> None:
+    if (generator := batches()) is not None:
+        generator.close()
 
 
 @dataclass(kw_only=True)
@@ -121,17 +160,20 @@ class TrainLoader:
     def __iter__(self) -> Iterator[list[dict]]:
         rank, processes, seed = comm.get_rank(), comm.get_world_size(), max(self.seed, 0)
         records = [self.dataset[k] for k in range(len(self.dataset))]
-        indices = self.sampler
-        if indices is None:
-            indices = islice(_shuffled_forever(len(records), seed), rank, None, processes)
-        wide = [self.aspect_ratio_grouping and x["width"] > x["height"] for x in records]
-        batches = _with_recent(_grouped(indices, wide, self.total_batch_size // processes))
         mosaic = getattr(self.mapper, "mosaic", None)
         weights = mosaic.weigh(records) if isinstance(mosaic, Mosaic) else None
+        indices = self.sampler
+        if indices is None:
+            epochs = _epochs(records, seed, for_mosaics=weights is not None)
+            indices = islice(chain.from_iterable(epochs), rank, None, processes)
+        if weights is not None:
+            indices = (index for index in indices for _ in range(mosaics_from(records[index])))
+        wide = [self.aspect_ratio_grouping and one["width"] > one["height"] for one in records]
+        batches = _with_recent(_grouped(indices, wide, self.total_batch_size // processes), records)
         keys = (
             [
-                _key(x, derive_seed(seed, step, rank, k), recent, weights)
-                for k, x in enumerate(batch)
+                _key(index, derive_seed(seed, step, rank, k), recent, weights)
+                for k, index in enumerate(batch)
             ]
             for step, (batch, recent) in islice(enumerate(batches), self.start_iter, None)
         )
@@ -140,9 +182,16 @@ class TrainLoader:
             batch_sampler=keys,
             num_workers=self.num_workers,
             collate_fn=list,
-            worker_init_fn=_leave_interrupts_to_the_trainer,
+            worker_init_fn=_leave_signals_to_the_trainer,
+            # Python's own way needs a mapper that can be pickled, and a server that SIGTERM ends.
+            multiprocessing_context="fork"
+            if self.num_workers and sys.platform == "linux"
+            else None,
         )
-        return filter(None, (list(_usable(x, self.failures, len(records))) for x in loader))
+        usable = (list(_usable(batch, self.failures, len(records))) for batch in loader)
+        if self.num_workers:  # at exit, Python would send them SIGTERM and wait for ever
+            atexit.register(_close, weakref.ref(usable))
+        return filter(None, usable)
 
 
 @dataclass(kw_only=True)
@@ -162,14 +211,15 @@ class TestLoader:
 
     def __iter__(self) -> Iterator[list[dict]]:
         inputs = prefetched_records(partial(attempt, self.mapper), self.share)
-        return ([x] for x in _usable(inputs, self.failures, len(self.dataset)))
+        return ([item] for item in _usable(inputs, self.failures, len(self.dataset)))
 
 
 def _usable(inputs: Iterable, failures: set[str], total: int) -> Iterator[dict]:
     """Names each image that fails, once. A mapper may also return None, as in Detectron2."""
     for item in inputs:
         if not isinstance(item, UserError):
-            yield from [] if item is None else [item]
+            if item is not None:
+                yield item
         elif str(item) not in failures:
             failures.add(str(item))
             # What half of the images have is a fault of the settings.
@@ -179,7 +229,7 @@ def _usable(inputs: Iterable, failures: set[str], total: int) -> Iterator[dict]:
 
 
 def prefetched_records(function: Callable[[dict], Any], records: Iterable[dict]) -> Iterator[Any]:
-    return prefetched(function, records, lambda x: 3 * x.get("height", 0) * x.get("width", 0))
+    return prefetched(function, records, lambda record: 3 * _pixels(record))
 
 
 def prefetched(
@@ -191,7 +241,8 @@ def prefetched(
         for item in items:
             size = size_of(item)
             while pending and (
-                len(pending) > _AHEAD_ITEMS or size + sum(x for _, x in pending) > _AHEAD_BYTES
+                len(pending) > _AHEAD_ITEMS
+                or size + sum(held for _, held in pending) > _AHEAD_BYTES
             ):
                 yield pending.popleft()[0].result()
             pending.append((pool.submit(function, item), size))

@@ -11,6 +11,7 @@ from detectron2.structures import Boxes, BoxMode, Instances
 from ..errors import UserError
 from .images import in_format, read_image
 from .mosaic import Mosaic, Scene
+from .symmetries import class_after
 
 
 class ImageMapper(DatasetMapper):
@@ -18,7 +19,8 @@ class ImageMapper(DatasetMapper):
 
     Args:
         keep_original: adds `original_image` and, in training, `original_instances`, for zoom.
-        augment: False skips the augmentations, which training zoom alone has no use for.
+        augment: False skips the augmentations. Zoom alone has no use for them, nor has a model
+            that scales its own images.
         mosaic: makes the training image from the record and its `companions`, which
             :class:`TrainLoader` adds. The first augmentation, a `ResizeShortestEdge`, scales each
             of them, and the others apply to the result.
@@ -63,23 +65,27 @@ class ImageMapper(DatasetMapper):
             inputs["original_instances"] = boxes_of(annotations, image.shape[:2])
             inputs["instances"] = inputs["original_instances"]
         if self.augment:
-            inputs["annotations"] = [dict(annotation) for annotation in annotations]
+            inputs["annotations"] = [
+                item | {"category_id": class_after(transforms, item["category_id"])}
+                for item in annotations
+            ]
             self._transform_annotations(inputs, transforms, inputs["image"].shape[1:])
         return inputs
 
     def _from_mosaic(self, mosaic: Mosaic, record: dict) -> dict:
-        inputs = {k: x for k, x in record.items() if k not in ("annotations", "companions")}
-        own = self._scene(record) if self.keep_original else None
+        inputs = {key: record[key] for key in record.keys() - {"annotations", "companions"}}
+        own = mosaic.scene(record, self._scene, is_new=True)
         resize, *others = self.augmentations.augs
         records = [record, *record.get("companions", ())]
-        scene = mosaic(records, lambda x: own if own and x is record else self._scene(x), resize)
+        scene = mosaic(records, self._scene, resize)
         augmented = T.AugInput(scene.pixels, boxes=scene.boxes)
-        T.AugmentationList(others)(augmented)
-        instances = _instances(augmented.image.shape[:2], augmented.boxes, scene.classes)
-        inputs["image"] = _planes(augmented.image)
+        transforms = T.AugmentationList(others)(augmented)
+        classes = [class_after(transforms, label) for label in scene.classes.tolist()]
+        instances = _instances(augmented.image.shape[:2], augmented.boxes, classes)
+        inputs["image"] = _planes(np.array(augmented.image, order="C"))
         inputs["instances"] = instances[instances.gt_boxes.nonempty()]
-        if own:
-            inputs["original_image"] = torch.from_numpy(own.pixels).permute(2, 0, 1)
+        if self.keep_original:
+            inputs["original_image"] = _planes(own.pixels)
             inputs["original_instances"] = _instances(own.pixels.shape[:2], own.boxes, own.classes)
         return inputs
 
@@ -88,21 +94,21 @@ class ImageMapper(DatasetMapper):
         objects = boxes_of(record.get("annotations", []), pixels.shape[:2])
         return Scene(pixels, objects.gt_boxes.tensor.numpy(), objects.gt_classes.numpy())
 
-    def prepare(self, bgr: np.ndarray, name: str = "the image") -> tuple[dict, T.Transform | None]:
+    def prepare(self, bgr: np.ndarray, name: str = "the image") -> tuple[dict, T.TransformList]:
         """A model's input for an [H, W, 3] BGR image, and the transforms that made it."""
         pixels, (height, width) = in_format(bgr, self.image_format), bgr.shape[:2]
-        original = torch.from_numpy(pixels).permute(2, 0, 1)
+        original = _planes(pixels)
         inputs = {"image": original, "height": height, "width": width}
         if self.keep_original:
             inputs["original_image"] = original
         if not self.augment:
-            return inputs, None
+            return inputs, T.TransformList([])
         augmented = T.AugInput(pixels)
         try:
             transforms = self.augmentations(augmented)
         except ValueError as error:  # such as a side that shrinks to nothing
             raise UserError(f"cannot resize {name}, of {width}x{height}: {error}") from error
-        return inputs | {"image": _planes(augmented.image)}, transforms
+        return inputs | {"image": _planes(np.array(augmented.image, order="C"))}, transforms
 
 
 def _read(record: dict) -> np.ndarray:
@@ -113,8 +119,13 @@ def _read(record: dict) -> np.ndarray:
     return image
 
 
-def _planes(image: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(np.array(image.transpose(2, 0, 1), order="C"))
+def as_planes(bgr: np.ndarray, input_format: str) -> torch.Tensor:
+    """[3, H, W] bytes in a model's colour order."""
+    return _planes(in_format(bgr, input_format))
+
+
+def _planes(pixels: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(pixels).permute(2, 0, 1)
 
 
 def _instances(size: tuple[int, ...], boxes: Any, classes: Any) -> Instances:
@@ -127,8 +138,12 @@ def _instances(size: tuple[int, ...], boxes: Any, classes: Any) -> Instances:
 
 def boxes_of(annotations: list[dict], size: tuple[int, ...]) -> Instances:
     """The objects' `gt_boxes`, clipped, and `gt_classes`. Crowd regions are left out."""
-    objects = [x for x in annotations if not x.get("iscrowd")]
-    boxes = torch.tensor([list(x["bbox"]) for x in objects], dtype=torch.float32).reshape(-1, 4)
-    sized = torch.tensor([x["bbox_mode"] == BoxMode.XYWH_ABS for x in objects], dtype=torch.bool)
+    objects = [item for item in annotations if not item.get("iscrowd")]
+    boxes = torch.tensor([list(item["bbox"]) for item in objects], dtype=torch.float32).reshape(
+        -1, 4
+    )
+    sized = torch.tensor(
+        [item["bbox_mode"] == BoxMode.XYWH_ABS for item in objects], dtype=torch.bool
+    )
     boxes[:, 2:] += boxes[:, :2] * sized[:, None]
-    return _instances(size, boxes, [x["category_id"] for x in objects])
+    return _instances(size, boxes, [item["category_id"] for item in objects])

@@ -9,12 +9,14 @@ from datetime import timedelta
 from pathlib import Path
 
 from detectron2.engine import HookBase
+from detectron2.evaluation import inference_context
 from detectron2.utils import comm
 from detectron2.utils.events import EventWriter, get_event_storage
 from torch import distributed
 
 from ..checkpoint.files import Weights, read_weights, write_weights
 from ..errors import UserError
+from ..inference.model import InferenceSettings, TrainedModel
 from .run_folder import RunFolder
 from .validation import Validation
 
@@ -72,6 +74,7 @@ class EvalAndCheckpoint(HookBase):
         validation: Validation | None,
         resumed: Weights | None,
         *,
+        settings: InferenceSettings,
         eval_period: int,
         period: int,
         max_to_keep: int | None = None,
@@ -79,6 +82,7 @@ class EvalAndCheckpoint(HookBase):
         probe_step: int | None = None,
     ) -> None:
         self.folder, self.label, self.validation = folder, label, validation
+        self.settings = settings
         self.eval_period, self.period, self.patience = eval_period, period, patience
         self.max_to_keep, self.probe_step = max_to_keep, probe_step
         progress = resumed.training if resumed and resumed.training else {}
@@ -86,7 +90,7 @@ class EvalAndCheckpoint(HookBase):
         self.stale: int = progress.get("stale_evaluations", 0)
         self.metrics: dict[str, float] = {}
         # Only what this run wrote is ever deleted.
-        self.periodic = [folder.path / x for x in progress.get("periodic", ())]
+        self.periodic = [folder.path / name for name in progress.get("periodic", ())]
         self.best, self.best_is_comparable = -math.inf, not folder.best.exists()
         if validation and folder.best.exists():
             earlier = read_weights(str(folder.best))
@@ -121,8 +125,9 @@ class EvalAndCheckpoint(HookBase):
             outdated = self.periodic[: -self.max_to_keep] if self.max_to_keep else []
             del self.periodic[: len(outdated)]
             self._save(self.periodic[-1], steps_done)
-            for path in outdated if comm.is_main_process() else []:
-                path.unlink(missing_ok=True)
+            if comm.is_main_process():
+                for path in outdated:
+                    path.unlink(missing_ok=True)
         if self.trainer.stop_requested:
             logger.info(f"Saved after step {steps_done}. Continue with --resume.")
             raise KeyboardInterrupt
@@ -141,9 +146,10 @@ class EvalAndCheckpoint(HookBase):
         if comm.get_world_size() > 1:  # each process has batch norm statistics of its own
             for buffer in self.trainer.model.buffers():
                 distributed.broadcast(buffer, src=0)
-        with self._averaged():
-            self.metrics = self.validation(name, self.folder)
-            merit = next((self.metrics[x] for x in _MERITS if x in self.metrics), None)
+        with self._averaged(), inference_context(self.trainer.model):
+            trained = TrainedModel(self.trainer.model, self.settings)
+            self.metrics = self.validation(trained, name, self.folder)
+            merit = next((self.metrics[key] for key in _MERITS if key in self.metrics), None)
             self.stale = 0 if merit is None or merit > self.best else self.stale + 1
             if merit is not None and merit > self.best:
                 state, data = self.trainer.model.state_dict(), self.validation.fingerprint
@@ -166,7 +172,7 @@ class EvalAndCheckpoint(HookBase):
             "steps_done": steps_done,
             "seconds": self.seconds,
             "stale_evaluations": self.stale,
-            "periodic": [x.name for x in self.periodic],
+            "periodic": [periodic.name for periodic in self.periodic],
         }
         with self._averaged():
             weights = replace(

@@ -22,6 +22,7 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.config = self.path / "config.yaml"
+        self.plan = self.path / "plan.json"
         self.final = self.path / "model_final.pth"
         self.best = self.path / "model_best.pth"
         self.metrics = self.path / "metrics.json"
@@ -92,10 +93,13 @@ class RunFolder:
         write_text(self.metrics, "".join(lines))
 
     def history(self) -> list[dict]:
+        if not self.metrics.exists():
+            return []
         rows = []
-        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
+        for line in self.metrics.read_bytes().splitlines():
             with suppress(ValueError, TypeError):
-                rows += [row] if "iteration" in (row := json.loads(line)) else []
+                if "iteration" in (row := json.loads(line)):
+                    rows.append(row)
         return rows
 
     @contextmanager
@@ -110,7 +114,9 @@ class RunFolder:
     def start_logging(self) -> None:
         """Once the folder is known to be ours to write in."""
         if comm.is_main_process():
-            self._log = logging.FileHandler(self.path / "log.txt", encoding="utf-8")
+            self._log = logging.FileHandler(
+                self.path / "log.txt", encoding="utf-8", errors="backslashreplace"
+            )
             self._log.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
             logging.getLogger("iou_d2").addHandler(self._log)
 

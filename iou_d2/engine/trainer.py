@@ -14,9 +14,9 @@ from detectron2.utils import comm
 from torch import nn
 
 from ..data.loaders import derive_seed
+from ..devices import autocast
 from ..errors import UserError
 from .averaging import WeightAverage
-from .hardware import autocast
 
 # A total loss has exploded if it is above this, and a hundred times what it began as.
 _EXPLODED = 1e4
@@ -43,12 +43,8 @@ class Trainer(TrainerBase):
     ) -> None:
         super().__init__()
         self.model, self.data_loader, self.optimizer = model.train(), data_loader, optimizer
-        self.seed, self.dtype, self.clip_grad_norm, self.average = (
-            seed,
-            dtype,
-            clip_grad_norm,
-            average,
-        )
+        self.seed, self.dtype = seed, dtype
+        self.clip_grad_norm, self.average = clip_grad_norm, average
         self.device = next(model.parameters()).device
         self.scaler = torch.GradScaler(self.device.type, enabled=dtype == torch.float16)
         on_cpu = {} if self.device.type == "cuda" else {"device_ids": None}
@@ -56,6 +52,10 @@ class Trainer(TrainerBase):
         self.stop_requested = self._signalled = False
         self._batches: Iterator[list[dict]] = iter(())
         self._first_loss: float | None = None
+
+    def after_train(self) -> None:
+        super().after_train()
+        self._batches = iter(())  # ends the loader's workers
 
     def run_step(self) -> None:
         start = time.perf_counter()
@@ -70,7 +70,8 @@ class Trainer(TrainerBase):
                 losses = self.parallel_model(batch)
         except FloatingPointError as error:  # from Detectron2's own RPN
             raise self._diverged("its boxes are not finite") from error
-        self.scaler.scale(sum(losses.values())).backward()
+        total: Any = sum(losses.values())
+        self.scaler.scale(total).backward()
         for hook in self._hooks:
             getattr(hook, "after_backward", lambda: None)()
         self._record(losses, data_time)
@@ -85,7 +86,7 @@ class Trainer(TrainerBase):
     def _record(self, losses: dict[str, torch.Tensor], data_time: float) -> None:
         """One exchange tells every process of the losses, of divergence and of a signal."""
         flag = torch.full((), float(self._signalled), device=self.device)
-        shared = torch.stack([flag, *(x.detach().float() for x in losses.values())])
+        shared = torch.stack([flag, *(loss.detach().float() for loss in losses.values())])
         if comm.get_world_size() > 1:
             torch.distributed.all_reduce(shared)
         signalled, *values = (shared / comm.get_world_size()).tolist()
@@ -93,10 +94,9 @@ class Trainer(TrainerBase):
         means = dict(zip(losses, values, strict=True))
         self._first_loss = self._first_loss or sum(values)
         limit = max(_EXPLODED, 100 * self._first_loss)
-        if bad := [
-            f"{k} is {x:.3g}" for k, x in means.items() if not (math.isfinite(x) and x < limit)
-        ]:
-            raise self._diverged(", ".join(bad))
+        bad = {name: loss for name, loss in means.items() if not -math.inf < loss < limit}
+        if bad:
+            raise self._diverged(", ".join(f"{name} is {loss:.3g}" for name, loss in bad.items()))
         self.storage.put_scalars(total_loss=sum(values), data_time=data_time, **means)
 
     def _diverged(self, sign: str) -> UserError:

@@ -5,6 +5,7 @@ import logging
 import pickle
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,37 +17,49 @@ from torch import nn
 
 from ..checkpoint.files import Weights
 from ..checkpoint.matching import wiring
-from ..config import fitting
 from ..config.loading import read_saved_config
 from ..config.saving import as_saved, config_text
 from ..data import TrainLoader
 from ..data.dataset import Dataset
+from ..devices import mixed_dtype
 from ..errors import UserError, listing
 from ..files import write_text
-from ..lazy import as_literal, build, differences, plain
+from ..inference.opening import build_settings
+from ..lazy import build, differences, plain
+from ..modeling import views
+from ..planning.choices import plan_text
 from . import builders
 from .averaging import WeightAverage
-from .hardware import mixed_dtype
 from .hooks import EvalAndCheckpoint, ProgressLine, StoppedEarly
 from .run_folder import RunFolder
-from .setup import fit, needed_weights
+from .setup import check_numbers, needed_weights, set_up_training
 from .trainer import Trainer
 from .validation import Validation, raise_for_skipped
 
 logger = logging.getLogger(__name__)
 
 
+# About the last 500 steps count in the moving average.
+_EMA_DECAY = 0.998
+
+
+class _Schedule(hooks.LRScheduler):
+    """It follows from the step, so it has no state to save."""
+
+    def state_dict(self) -> dict:
+        return {}
+
+
 def run_training(cfg: DictConfig, resume: bool = False) -> dict[str, float]:
-    """Fits `cfg`, trains, then evaluates. The metrics are returned in the main process."""
-    cfg.pop("evaluated", None)
-    fitting.check_and_pin(cfg)
-    folder = RunFolder(cfg.train.output_dir)
+    """Finishes `cfg`, trains, then evaluates. The metrics are returned in the main process."""
+    check_numbers(cfg)
+    folder = RunFolder(Path(cfg.train.output_dir).expanduser().absolute())
     with folder.owned():
         resumed = folder.resume_point(resume)
         comm.synchronize()  # every process has checked the folder before one writes to it
         folder.start_logging()
         earlier = read_saved_config(folder.config) if resumed and folder.config.exists() else None
-        weights, classes, splits = fit(cfg, resumed, earlier)
+        weights, classes, splits, plan = set_up_training(cfg, resumed, earlier)
         if earlier:
             _report_changes(earlier, cfg)
         text = config_text(cfg)  # refuses what cannot be saved
@@ -61,39 +74,63 @@ def run_training(cfg: DictConfig, resume: bool = False) -> dict[str, float]:
             raise UserError(f"{folder.path} has trained {start} steps, more than train.max_iter")
 
         trainer = build_trainer(cfg, model, splits.train, start)
-        own_loader = builders.dataset_node(cfg, "val") is None and cfg.dataloader.test
-        validation = Validation(cfg, splits.val, model) if splits.val or own_loader else None
-        if cfg.train.patience and validation is None:
-            raise UserError("train.patience needs validation data")
-        periods = plain(cfg.train.checkpointer) | {
-            x: cfg.train[x] for x in ("eval_period", "patience")
-        }
-        if cfg.train.report and not cfg.train.eval_period:
-            periods["probe_step"] = end * 3 // 4  # for the report to tell whether AP still rose
         label = Weights("", {}, classes=list(classes), trained_with=wiring(cfg))
-        milestones = EvalAndCheckpoint(folder, label, validation, resumed, **periods)
+        evaluation = _evaluation_hook(cfg, folder, label, model, splits.val, resumed)
         extras = _users_hooks(cfg)
-        schedule = hooks.LRScheduler(scheduler=build(cfg, "lr_multiplier"))
-        trainer.register_hooks([x for x in extras if isinstance(x, HookBase)])
+        trainer.register_hooks([extra for extra in extras if isinstance(extra, HookBase)])
         if progress:
             trainer.load_state_dict(progress)
-        # The schedule follows from the step, so it has no state to save.
-        schedule.state_dict = dict
-        trainer.register_hooks([hooks.IterationTimer(), schedule, milestones])
+        schedule = _Schedule(scheduler=build(cfg, "lr_multiplier"))
+        trainer.register_hooks([hooks.IterationTimer(), schedule, evaluation])
         if comm.is_main_process():
             write_text(folder.config, text)
+            if not resumed:
+                write_text(folder.plan, plan_text(plan))
             folder.rewind_metrics(start)
             writers = [ProgressLine(start, end), JSONWriter(str(folder.metrics))]
             writers += [TensorboardXWriter(str(folder.path))]
-            writers += [x for x in extras if isinstance(x, EventWriter)]
+            writers += [extra for extra in extras if isinstance(extra, EventWriter)]
             trainer.register_hooks([hooks.PeriodicWriter(writers, cfg.train.log_period)])
         precision = str(trainer.dtype or torch.float32).removeprefix("torch.")
         logger.info(f"{end - start} steps to go, on {trainer.device} in {precision}")
         with trainer.deferring_signals(), suppress(StoppedEarly):
             trainer.train(start, end)
         logger.info(f"The run is in {folder.path}")
-    raise_for_skipped(trainer.data_loader, validation and validation.loader)
-    return milestones.metrics
+    raise_for_skipped(trainer.data_loader, evaluation.validation and evaluation.validation.loader)
+    return evaluation.metrics
+
+
+def train_once(cfg: DictConfig) -> dict[str, float] | None:
+    """Trains or resumes, unless the run's folder holds its final weights already."""
+    folder = RunFolder(cfg.train.output_dir)
+    return None if folder.final.exists() else run_training(cfg, resume=bool(folder.weight_files()))
+
+
+def _evaluation_hook(
+    cfg: DictConfig,
+    folder: RunFolder,
+    label: Weights,
+    model: nn.Module,
+    val: Dataset | None,
+    resumed: Weights | None,
+) -> EvalAndCheckpoint:
+    own_loader = builders.dataset_node(cfg, "val") is None and cfg.dataloader.test
+    validation = Validation(cfg, val, model) if val or own_loader else None
+    train = cfg.train
+    if train.patience and validation is None:
+        raise UserError("train.patience needs validation data")
+    return EvalAndCheckpoint(
+        folder,
+        label,
+        validation,
+        resumed,
+        settings=build_settings(cfg, model),
+        eval_period=train.eval_period,
+        patience=train.patience,
+        # For the report to tell whether AP still rose.
+        probe_step=train.max_iter * 3 // 4 if train.report and not train.eval_period else None,
+        **plain(train.checkpointer),
+    )
 
 
 def build_trainer(
@@ -106,9 +143,10 @@ def build_trainer(
     else:  # it would start over with the same random numbers in every process
         np.random.seed([cfg.train.seed, start, comm.get_rank()])
     torch.backends.cudnn.benchmark = cfg.train.cudnn_benchmark
-    decay = 0.998 if cfg.train.ema is True else cfg.train.ema
+    decay = _EMA_DECAY if cfg.train.ema is True else cfg.train.ema
+    settings = build_settings(cfg, model)
     return Trainer(
-        model,
+        views.with_room(model, settings.max_detections, settings.kept_limits),
         loader,
         build(cfg, "optimizer", **{"params.model": model}),
         seed=cfg.train.seed,
@@ -120,7 +158,7 @@ def build_trainer(
 
 
 def _users_hooks(cfg: DictConfig) -> list[HookBase | EventWriter]:
-    extras = [x for x in build(cfg, "train.hooks") if x is not None]
+    extras = [extra for extra in build(cfg, "train.hooks") if extra is not None]
     for extra in extras:
         name = type(extra).__name__
         if not isinstance(extra, HookBase | EventWriter):
@@ -136,12 +174,9 @@ def _users_hooks(cfg: DictConfig) -> list[HookBase | EventWriter]:
 
 
 def _report_changes(earlier: DictConfig, cfg: DictConfig) -> None:
-    earlier.train.output_dir, earlier.data.classes = (
-        as_literal(cfg.train.output_dir),
-        cfg.data.classes,
-    )
-    before, now = (as_saved(x) | {"overridden": None} for x in (earlier, cfg))
-    if changes := differences(before, now):
+    changes = differences(as_saved(earlier), as_saved(cfg))
+    moving = ("train.output_dir", "data.classes", "overridden")  # these differ by themselves
+    if changes := [line for line in changes if not line.startswith(moving)]:
         logger.warning(
             f"Resuming with changed settings, which apply from now on:{listing(changes)}"
         )

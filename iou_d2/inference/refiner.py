@@ -1,52 +1,71 @@
-"""A trained zoom, applied to any detector's boxes."""
+"""A trained zoom or IoU head, applied to any detector's boxes."""
 
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from detectron2.structures import Instances
-from omegaconf import DictConfig
+from torch import Tensor
 
-from ..engine.builders import build_model
-from ..engine.hardware import inferring, mixed_dtype
+from ..data import ImageMapper
+from ..data.dataset import class_names, positions_among
+from ..data.images import encode_image, to_bgr
+from ..data.mapper import as_planes
+from ..engine.builders import build_test_mapper
 from ..errors import UserError
-from ..lazy import plain, slots_of
-from ..modeling import BoxRefiner
-from ..modeling.zoom.rescoring import Moved
-from .moving import move_boxes, move_by_zoom
-from .trained import TrainedRun
+from ..lazy import name_of, plain
+from ..modeling import BoxRefiner, IoUBranch, Rescoring
+from ..modeling.subclasses import overridden
+from .model import TrainedModel
+from .opening import open_run
 
 
-class Refiner(TrainedRun):
-    """Opens the zoom of a run, alone or on a detector, and builds no detector.
+class ArrayInterface:
+    """What :class:`Predictor` and :class:`Refiner` share: a trained model, fed from arrays.
 
-    It takes the arguments of :class:`TrainedRun`, and `accelerate` as :class:`Predictor` does.
+    Attributes:
+        class_names, category_ids: what each value of `pred_classes` was in the training data.
     """
 
-    def __init__(self, run_dir: str | Path, *, accelerate: bool = True, **run: Any) -> None:
-        super().__init__(run_dir, **run)
-        whole, weights = self.cfg.model, self.weights
-        if not whole.get("zoom"):
-            raise UserError(f"{run_dir} has no zoom. For an IoU head, use Predictor.refine.")
-        self.input_format = whole.input_format
-        alone = {
-            "_target_": BoxRefiner,
-            "zoom": plain(whole.zoom),
-            "num_classes": slots_of(whole).num_classes,
-        }
-        cfg = DictConfig(
-            {"model": alone, "train": plain(self.cfg.train)}, flags={"allow_objects": True}
-        )
-        weights.tensors = {k: x for k, x in weights.tensors.items() if k.startswith("zoom.")}
-        self.model = build_model(cfg, weights, self.categories, "all", accelerate).eval()
-        weights.tensors, weights.training = {}, None
-        self.dtype = mixed_dtype(cfg.train.amp, self.model.device, training=False)
+    def __init__(self, trained: TrainedModel) -> None:
+        self.trained, self.model, run = trained, trained.model, trained.run
+        self.cfg, self.categories, self.has_ids = run.cfg, run.categories, run.has_ids
+        self.class_names = class_names(self.categories)
+        self.category_ids = [category["id"] for category in self.categories]
+        self.white_levels = plain(self.cfg.data.white_levels)
+        self.input_format = self.cfg.model.input_format
+        self.mapper: Any = None
+        if not isinstance(self.model, BoxRefiner):
+            if "mapper" not in (loader := self.cfg.dataloader.test):
+                raise UserError(f"{name_of(loader)} has no `mapper` to prepare images")
+            self.mapper = build_test_mapper(self.cfg)
 
-    def __call__(
-        self, image: np.ndarray, boxes: Any, classes: Any, scores: Any = None
-    ) -> Instances:
-        """
+    def as_bgr(self, image: Any) -> np.ndarray:
+        """Takes what OpenCV reads unchanged too: grey, with alpha, 16-bit or float."""
+        if not isinstance(image, np.ndarray):
+            raise UserError(f"an image must be an [H, W, 3] BGR array, not {type(image).__name__}")
+        if not image.size or image.ndim < 2 or image.shape[2:] not in [(), (1,), (3,), (4,)]:
+            raise UserError(f"an image must be an [H, W, 3] BGR array, not {image.shape}")
+        return to_bgr(image, self.white_levels, "the image")
+
+    def prepare(self, image: np.ndarray, name: str = "the image") -> dict:
+        """The model's input for an image. Safe to call from other threads."""
+        image = self.as_bgr(image)
+        if self.mapper is None:
+            return {"image": as_planes(image, self.input_format)}
+        if not overridden(type(self.mapper), ImageMapper, "__call__"):
+            return self.mapper.prepare(image, name)[0]
+        with tempfile.TemporaryDirectory() as folder:  # a user's mapper takes a record
+            file = Path(folder, "image.bmp")
+            file.write_bytes(encode_image(image, ".bmp"))
+            size = {"height": image.shape[0], "width": image.shape[1]}
+            return size | self.mapper({"file_name": str(file), "image_id": 0, **size})
+
+    def refine(self, image: np.ndarray, boxes: Any, classes: Any, scores: Any = None) -> Instances:
+        """Tightens boxes from anywhere, by the run's zoom or else by its IoU head.
+
         Args:
             image: [H, W, 3] BGR.
             boxes: [R, 4] as (x1, y1, x2, y2) in the image's pixels.
@@ -59,14 +78,59 @@ class Refiner(TrainedRun):
             image, comes back as it was, with both IoUs 0 and `moved` False. The order is as given
             or, with scores, by falling `scores`, and `given_rows` says where each came from.
         """
-        image, zoom = self.as_bgr(image), self.model.zoom
+        self._require_refining()
+        boxes, labels, groups, scores = self._checked(boxes, classes, scores)
+        result = self.trained.refine(self.prepare(image), boxes, labels)
+        result.pred_classes = labels
+        if scores is None:
+            return result
+        zoom = getattr(self.model, "zoom", None)
+        rows, scores = (zoom.rescoring if zoom else Rescoring())(result, scores, groups)
+        result = result[rows]
+        result.scores, result.given_rows = scores, rows
+        return result
 
-        def move(given: torch.Tensor, labels: torch.Tensor) -> Moved:
-            with inferring(self.model, self.dtype):
-                return move_by_zoom(zoom, self.input_format, image, given, labels)
+    def _require_refining(self) -> None:
+        has_head = any(isinstance(module, IoUBranch) for module in self.model.modules())
+        if not (getattr(self.model, "zoom", None) or has_head):
+            raise UserError("refining needs a run with zoom or an IoU head: train with zoom,freeze")
 
-        return move_boxes(
-            move, zoom.rescoring, self.categories, image.shape[:2], boxes, classes, scores
-        )
+    def _checked(self, boxes: Any, classes: Any, scores: Any) -> tuple[Tensor, Tensor, Tensor, Any]:
+        """Boxes, the model's classes, groups that keep unknown classes apart, and any scores."""
+        try:
+            boxes = torch.as_tensor(getattr(boxes, "tensor", boxes), dtype=torch.float32).cpu()
+            if len(classes) and isinstance(classes[0], str):
+                wanted = [{"id": None, "name": name} for name in classes]
+                positions = positions_among(self.categories, wanted)
+                labels = torch.tensor([-1 if k is None else k for k in positions])
+                groups = torch.from_numpy(np.unique(classes, return_inverse=True)[1])
+            else:
+                groups = labels = torch.as_tensor(classes, dtype=torch.int64).cpu()
+            scores = None if scores is None else torch.as_tensor(scores, dtype=torch.float32).cpu()
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise UserError(
+                f"boxes, classes and scores must be arrays or lists: {error}"
+            ) from error
+        if labels.dim() != 1 or boxes.numel() != 4 * len(labels) or not boxes.isfinite().all():
+            raise UserError("boxes must be finite and [R, 4], and classes [R]")
+        last = len(self.categories) - 1
+        if not ((labels >= -1) & (labels <= last)).all():
+            raise UserError(f"classes must be names, or numbers from 0 to {last}, or -1")
+        if scores is not None and not (
+            scores.shape == labels.shape and ((scores >= 0) & (scores <= 1)).all()
+        ):
+            raise UserError("scores must be [R], from 0 to 1")
+        return boxes.reshape(-1, 4), labels, groups, scores
 
-    refine = __call__
+
+class Refiner(ArrayInterface):
+    """Called like :meth:`refine`. It takes the arguments of :func:`open_run`.
+
+    If the run has zoom, no detector is built.
+    """
+
+    def __init__(self, run_dir: str | Path, **options: Any) -> None:
+        super().__init__(open_run(run_dir, zoom_only=True, **options))
+        self._require_refining()
+
+    __call__ = ArrayInterface.refine

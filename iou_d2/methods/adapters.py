@@ -80,4 +80,5 @@ def use_our_mappers(cfg: DictConfig, **settings: bool) -> None:
         if target_of(mapper) is DatasetMapper:
             mapper._target_ = ImageMapper
         if target_of(mapper) is ImageMapper:
-            mapper.update(settings)
+            for key, value in settings.items():
+                mapper.setdefault(key, value)

@@ -109,7 +109,11 @@ def apply_methods(cfg: DictConfig, methods: str | Iterable[str]) -> None:
     parts = sorted({x.part for x in chosen if x.part and not x.test_only})
     for method in chosen:
         assert method.edit is not None
-        extra = [typed.get(method.name)] * method.takes_number + [parts] * (method.name == "freeze")  # type: ignore[operator]
+        extra: list[Any] = []
+        if method.takes_number:
+            extra = [typed.get(method.name)]
+        elif method.name == "freeze":
+            extra = [parts]
         try:
             method.edit(cfg, *extra)
         except UserError as error:
@@ -120,7 +124,7 @@ def describe() -> str:
     lines = []
     for method in sorted(METHODS.values(), key=lambda x: x.edit is not None):
         parts = "" if method.edit else f" = {' + '.join(method.needs)}"
-        limit = " (R-CNN only)" * method.two_stage_only
+        limit = " (R-CNN only)" if method.two_stage_only else ""
         lines.append(f"{method.name:<14}{method.description}{parts}{limit}")
     return "\n".join(lines)
 

@@ -12,6 +12,9 @@ from ..solver import parameter_groups
 from .adapters import use_our_mappers, with_our_slots
 from .registry import METHODS, method
 
+# For zoom's weight matrices: the rate that box_refiner.py gives them, and SGD's counterpart.
+_ADAPTIVE_RATE, _SGD_RATE = 2e-3, 5e-3
+
 
 @method("zoom", "a small network looks at each box in the full-size image", part="zoom")
 def _zoom(cfg: DictConfig) -> None:
@@ -19,9 +22,16 @@ def _zoom(cfg: DictConfig) -> None:
         return
     model = with_our_slots(cfg.model)
     model.zoom = get_config("box_refiner.py").model.zoom
-    model.zoom.network.num_classes = f"${{...{'roi_heads.' * ('roi_heads' in model)}num_classes}}"
+    owner = "roi_heads." if "roi_heads" in model else ""
+    model.zoom.network.num_classes = f"${{...{owner}num_classes}}"
+    fit_sections_to_zoom(cfg)
+
+
+def fit_sections_to_zoom(cfg: DictConfig) -> None:
+    """Gives it the full-size images and a rate of its own, unless the config says otherwise."""
     use_our_mappers(cfg, keep_original=True)
-    if OmegaConf.select(cfg, "optimizer.params") is not None:
+    params = OmegaConf.select(cfg, "optimizer.params")
+    if params is not None and "zoom_lr" not in params:
         give_zoom_a_rate(cfg.optimizer)
 
 
@@ -31,7 +41,7 @@ def give_zoom_a_rate(optimizer: DictConfig) -> None:
         optimizer.params.pop("base_lr", None)
         optimizer.params.update(_target_=parameter_groups, lr="${..lr}")
     if target_of(optimizer.params) is parameter_groups:
-        matrix_rate = 5e-3 if calls(optimizer, SGD) else 2e-3
+        matrix_rate = _SGD_RATE if calls(optimizer, SGD) else _ADAPTIVE_RATE
         optimizer.params.zoom_lr = matrix_rate / (optimizer.params.get("matrix_lr_factor") or 1)
 
 
@@ -51,8 +61,8 @@ def give_zoom_a_rate(optimizer: DictConfig) -> None:
 )
 def _freeze(cfg: DictConfig, added: list[str]) -> None:
     model = with_our_slots(cfg.model)
-    known = {x.part for x in METHODS.values() if x.part}
-    parts = added or sorted(x for x in known if model.get(x) or slots_of(model).get(x))
+    known = {entry.part for entry in METHODS.values() if entry.part}
+    parts = added or sorted(part for part in known if model.get(part) or slots_of(model).get(part))
     if not parts:
         raise UserError("it leaves nothing to train: add zoom, iou_net or iou_net_plus")
     before = model.get("freeze_detector")

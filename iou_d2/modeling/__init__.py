@@ -21,7 +21,7 @@ from .sampling.losses import BalancedL1, BoxLoss, ScoreWeightedRegression
 from .sampling.ranking import IoURankWeights, ScoreRankWeights
 from .sampling.samplers import HighestLoss, IoUBins, PerInstance, Sampler
 from .subclasses import with_slots
-from .zoom.lessons import ZoomLessons
+from .zoom.jitter import ZoomJitter
 from .zoom.network import ZoomNetwork
 from .zoom.rescoring import Rescoring
 from .zoom.zoom import Zoom
@@ -55,7 +55,7 @@ __all__ = [
     "Suppression",
     "TimmBackbone",
     "Zoom",
-    "ZoomLessons",
+    "ZoomJitter",
     "ZoomNetwork",
     "with_balance",
     "with_slots",

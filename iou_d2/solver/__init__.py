@@ -2,7 +2,7 @@
 
 from .groups import parameter_groups
 from .norms import PreciseNorms
-from .optimisers import AdamW, Muon
+from .optimisers import Muon
 from .schedules import Warmup
 
-__all__ = ["AdamW", "Muon", "PreciseNorms", "Warmup", "parameter_groups"]
+__all__ = ["Muon", "PreciseNorms", "Warmup", "parameter_groups"]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..modeling.backbone.trunk import trunks
 
+# Pretrained weights need smaller steps than new ones.
 _ZOOM_TRUNK_FACTOR = 0.2
 # A layer with fewer inputs or outputs than this has too few directions to even out.
 _LEAST_MATRIX = 32
@@ -29,15 +30,15 @@ def parameter_groups(
         matrix_lr_factor: marks the hidden layers' weights for :class:`Muon`, at this multiple of
             the rate that they would have.
     """
-    pretrained = {x for trunk in trunks(model).values() for x in trunk.parameters()}
+    pretrained = {weight for trunk in trunks(model).values() for weight in trunk.parameters()}
     zoom = getattr(model, "zoom", None)
     in_zoom = set(zoom.parameters() if zoom and zoom_lr is not None else ())
     matrices = set() if matrix_lr_factor is None else _hidden_matrices(model)
     groups = []
     for group in get_default_optimizer_params(model, base_lr=lr, **stock):
         kinds = defaultdict(list)
-        for x in group["params"]:
-            kinds[x in matrices, x in in_zoom, x in pretrained].append(x)
+        for weight in group["params"]:
+            kinds[weight in matrices, weight in in_zoom, weight in pretrained].append(weight)
         # In a fixed order, since a checkpoint holds the optimiser's state by position.
         for (is_matrix, is_zoom, is_trunk), members in sorted(kinds.items()):
             rate: Any = zoom_lr if is_zoom else group["lr"]
@@ -50,10 +51,10 @@ def parameter_groups(
 
 def _hidden_matrices(model: nn.Module) -> set[Tensor]:
     return {
-        x.weight
-        for name, x in model.named_modules()
-        if isinstance(x, nn.Linear | nn.Conv2d)
-        and getattr(x, "groups", 1) == 1
-        and min(len(x.weight), x.weight[0].numel()) >= _LEAST_MATRIX
+        layer.weight
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear | nn.Conv2d)
+        and getattr(layer, "groups", 1) == 1
+        and min(len(layer.weight), layer.weight[0].numel()) >= _LEAST_MATRIX
         and not any(part in name for part in _OUTPUT_LAYERS)
     }

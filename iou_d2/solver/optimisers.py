@@ -1,17 +1,22 @@
-"""AdamW, and Muon on top of it."""
+"""Muon for hidden matrices, with AdamW for the other weights.
+
+PyTorch's Muon takes neither convolutions nor other weights. timm's always multiplies in bfloat16,
+which makes its step thirty times slower than this one on a CPU that lacks that type.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, optim
+from torch.optim.adamw import adamw
 
-from ..engine.hardware import has_bfloat16
+from ..devices import has_bfloat16
 
 # Each round maps a singular value s to a s + b s^3 + c s^5. Together they take all from 0.005 to 1
-# to about 1. They are the first four of Polar Express (Amsel et al. 2025), applied to s / 1.02 so
-# that rounding errors cannot grow.
+# to between 0.44 and 1.56. They are the first four of Polar Express (Amsel et al. 2025), applied to
+# s / 1.02 so that rounding errors cannot grow.
 _ROUNDS = [
     (8.1247, -22.2350, 15.6695),
     (4.0266, -2.7778, 0.4934),
@@ -22,60 +27,71 @@ _ROUNDS = [
 _UPDATE_SIZE = 0.2
 
 
-class AdamW(optim.AdamW):
-    """Hands convolution weights to the fused step in their channels-last order.
-
-    Otherwise PyTorch's CPU kernel copies each gradient first, which takes longer than the step.
-    """
-
-    def _init_group(self, group: dict[str, Any], *tensor_lists: list[Tensor]) -> bool:  # type: ignore[override]
-        has_complex = super()._init_group(group, *tensor_lists)
-        flips = [x.is_contiguous(memory_format=torch.channels_last) for x in tensor_lists[0]]
-        for tensors in tensor_lists:
-            tensors[:] = [
-                x.permute(0, 2, 3, 1) if x.dim() == 4 and flip else x
-                for x, flip in zip(tensors, flips, strict=False)
-            ]
-        return has_complex
-
-
-class Muon(AdamW):
+class Muon(optim.Optimizer):
     """Muon (Jordan et al. 2024) for groups that are marked `orthogonal`, and AdamW for the rest.
 
     Muon moves a weight matrix about equally far along all the directions of its momentum, which
-    decays by the first of `betas`. PyTorch's own takes neither convolutions nor other weights.
+    decays by the first of `betas`. The settings are those of `torch.optim.AdamW`.
     """
 
-    def __init__(self, *args: Any, **settings: Any) -> None:
-        super().__init__(*args, **settings)
-        # A gradient scaler must then unscale the gradients itself, and skip steps that overflow.
-        self._step_supports_amp_scaling = False
-
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        groups = self.param_groups
-        self.param_groups = [x for x in groups if not x.get("orthogonal")]
-        try:
-            loss = super().step(closure)
-        finally:
-            self.param_groups = groups
-        alike = defaultdict(list)
-        for group in groups:
-            for weight in group["params"] if group.get("orthogonal") else ():
-                if weight.grad is not None:
-                    alike[weight.shape].append((weight, group))
-        for members in alike.values():
-            self._move(members)
-        return loss
+    def __init__(
+        self,
+        params: Iterable,
+        lr: float = 1e-3,
+        betas: Sequence[float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        fused: bool | None = None,
+    ) -> None:
+        settings = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, settings | {"fused": fused})
 
     @torch.no_grad()
-    def _move(self, members: list[tuple[Any, dict[str, Any]]]) -> None:
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        by_shape = defaultdict(list)
+        for group in self.param_groups:
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            if group.get("orthogonal"):
+                for weight in weights:
+                    by_shape[weight.shape].append((weight, group))
+            else:
+                self._move_by_adamw(weights, group)
+        for members in by_shape.values():
+            self._move_matrices(members)
+        return loss
+
+    def _state_of(self, weight: Tensor, *moments: str) -> dict[str, Tensor]:
+        if not (state := self.state[weight]):
+            state["step"] = torch.zeros(
+                (), device=weight.device if self.defaults["fused"] else "cpu"
+            )
+            state.update({name: torch.zeros_like(weight) for name in moments})
+        return state
+
+    def _move_by_adamw(self, weights: list[Any], group: dict[str, Any]) -> None:
+        states = [self._state_of(weight, "exp_avg", "exp_avg_sq") for weight in weights]
+        adamw(
+            weights,
+            [weight.grad for weight in weights],
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [],
+            [state["step"] for state in states],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            amsgrad=False,
+            maximize=False,
+            **{key: group[key] for key in ("lr", "eps", "weight_decay", "fused")},
+        )
+
+    def _move_matrices(self, members: list[tuple[Any, dict[str, Any]]]) -> None:
         """Weights of one shape, each with its group."""
         ahead = []
         for weight, group in members:
-            state, decay = self.state[weight], group["betas"][0]
-            if not state:
-                state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(weight))
-            momentum = state["exp_avg"].lerp_(weight.grad, 1 - decay)
+            decay = group["betas"][0]
+            momentum = self._state_of(weight, "exp_avg")["exp_avg"].lerp_(weight.grad, 1 - decay)
             ahead.append(weight.grad.lerp(momentum, decay).movedim(1, -1))  # channels last
         updates = orthogonalised(torch.stack(ahead).flatten(2))
         size = _UPDATE_SIZE * max(updates.shape[1:]) ** 0.5

@@ -2,13 +2,13 @@ import statistics
 
 import cv2
 
-from iou_d2.analysis import comparison
 from iou_d2.cli.main import main
+from iou_d2.engine import training
 from tests.support import runs
 
 
 def test_compare_shares_trainings_and_resumes(train, tmp_path, monkeypatch, capsys):
-    trained, run_training = [], comparison.run_training
+    trained, run_training = [], training.run_training
 
     def counting(cfg, resume):
         if len(trained) == 3 and not counting.interrupted:

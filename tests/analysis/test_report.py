@@ -10,7 +10,7 @@ from tests.support.pages import NAME, Page
 @pytest.mark.parametrize("run", ["base_run", "iou_run", "plus_run"])
 def test_the_report_agrees_with_the_evaluation(request, run, tmp_path):
     folder = request.getfixturevalue(run)
-    assert main(["report", str(folder), "--output", str(tmp_path / "r.html")]) == 0
+    assert main(["report", str(folder), "--papers", "--output", str(tmp_path / "r.html")]) == 0
     numbers, metrics = runs.read(tmp_path / "r.json"), runs.metrics(folder)
     curve = numbers["ap_by_threshold"]["series"]["this model"]
     assert [statistics.mean(curve), curve[5]] == pytest.approx(
@@ -32,7 +32,30 @@ def test_the_report_agrees_with_the_evaluation(request, run, tmp_path):
     )
     assert "stage_histograms" not in numbers
     if run != "base_run":
-        assert numbers["confidence"]["pearson"]["predicted IoU"] > 0.3
+        assert numbers["confidence_before_nms"]["pearson"]["predicted IoU"] > 0.3
+
+
+def test_zooms_report_plots_its_predicted_iou_and_scores_the_detector_alone(
+    zoom_run, base_run, tmp_path
+):
+    assert main(["report", str(zoom_run), "--output", str(tmp_path / "r.html")]) == 0
+    numbers = runs.read(tmp_path / "r.json")
+    assert numbers["metrics"]["without zoom"]["AP"] == pytest.approx(
+        runs.metrics(base_run)["bbox/AP"]
+    )
+    predicted = {result["pred_iou"] for result in runs.results(zoom_run)}
+    assert len(shown := numbers["confidence"]["series"]["predicted IoU"]) > 10
+    assert set(shown) <= predicted
+    assert "Before and after" in Page(tmp_path / "r.html").text
+    assert "recall_by_threshold" not in numbers
+
+
+def test_the_report_names_objects_that_are_too_small(base_run, tmp_path):
+    shrunk = ["--set", "train.image_size=32", "--output", str(tmp_path / "r.html")]
+    assert main(["report", str(base_run), *shrunk]) == 0
+    said = runs.read(tmp_path / "r.json")["verdict"]
+    assert any("too small for this run's scales" in sentence for sentence in said["sentences"])
+    assert "train.image_size=64" in said["command"]
 
 
 def test_the_page_is_self_contained_and_names_stay_text(train, base_run, shapes, tmp_path):
@@ -51,7 +74,7 @@ def test_the_page_is_self_contained_and_names_stay_text(train, base_run, shapes,
         )
         == 0
     )
-    assert main(["report", str(tmp_path / NAME)]) == 0
+    assert main(["report", str(tmp_path / NAME), "--papers"]) == 0
     page = Page(tmp_path / NAME / "report.html")
     assert page.text.count(NAME) == 3  # the title, the heading and the class
     assert not page.tags & {"b", "script", "link"}

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 import iou_d2
 from iou_d2.cli.main import main
 from iou_d2.config import load_config
+from iou_d2.config.saving import as_saved
 from iou_d2.errors import UserError
 from tests.support import runs
 from tests.support.yacs import tutorial_config
@@ -101,3 +102,24 @@ def test_freeze_brings_its_schedule_wherever_it_is_applied(yacs_options, tmp_pat
     iou_d2.add_methods(yacs, "iou_net,freeze")
     assert isinstance(yacs, CfgNode)
     assert yacs.SOLVER.MAX_ITER == 1500
+
+
+def test_zoom_added_through_a_helper_is_the_same_as_in_the_file(tmp_path, monkeypatch):
+    (tmp_path / "helper.py").write_text(
+        "import iou_d2\ndef add_methods(*words):\n    iou_d2.add_methods(*words)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    base = "small/faster_rcnn_R_18_FPN.py"
+    wanted = load_config(base, "zoom")
+    assert wanted.dataloader.train.mapper.keep_original
+    for module in ("iou_d2", "helper"):
+        (tmp_path / "mine.py").write_text(
+            f"from {module} import add_methods\n"
+            "from omegaconf import OmegaConf\n"
+            "from iou_d2.model_zoo import get_config\n"
+            f"_tree = OmegaConf.to_container(get_config({base!r}))\n"
+            "globals().update({key: OmegaConf.create(value, flags={'allow_objects': True})\n"
+            "                  for key, value in _tree.items()})\n"
+            "add_methods(model, 'zoom')\n"
+        )
+        assert as_saved(load_config(tmp_path / "mine.py")) == as_saved(wanted)

@@ -10,10 +10,14 @@ import sys
 import cv2
 import pytest
 import torch
+from detectron2.checkpoint import DetectionCheckpointer
 
 from iou_d2 import Predictor
+from iou_d2.checkpoint.files import read_weights
+from iou_d2.checkpoint.migrations import rename_tensors
 from iou_d2.cli.main import main
 from iou_d2.config import build, load_config
+from iou_d2.config.saving import FORMAT_VERSION, config_text
 from iou_d2.errors import UserError
 from iou_d2.lazy import without_downloads
 from tests.support import models, runs
@@ -27,8 +31,12 @@ def test_a_saved_config_still_builds_the_model_that_its_checkpoint_fits(path):
     cfg = load_config(path)
     with torch.device("meta"):
         model = build(cfg, "model", **without_downloads(cfg.model))
-    shapes = {f"{k} {list(v.shape)}" for k, v in model.state_dict().items() if "bottom_up" not in k}
-    assert shapes == set(path.with_suffix(".txt").read_text().splitlines())
+    saved = dict(line.split(" ", 1) for line in path.with_suffix(".txt").read_text().splitlines())
+    rename_tensors(saved)
+    state = model.state_dict()
+    assert saved == {
+        name: str(list(state[name].shape)) for name in state if "bottom_up" not in name
+    }
     assert build(cfg, "dataloader.train.mapper").is_train
     halfway = 5 / 7 if path.stem == "auto_v3" else 0.5
     assert build(cfg, "lr_multiplier")(0.5) == pytest.approx(halfway)
@@ -62,7 +70,26 @@ def test_a_run_of_version_2_trains_the_weights_that_its_optimiser_has_state_for(
 
 
 def test_a_newer_config_is_refused(tmp_path):
-    text = SAVED[0].read_text().replace("format_version: 2", "format_version: 99")
-    (tmp_path / "config.yaml").write_text(text)
+    text = config_text(load_config("auto.py"))
+    newer = text.replace(
+        f"format_version: {FORMAT_VERSION}", f"format_version: {FORMAT_VERSION + 1}"
+    )
+    (tmp_path / "config.yaml").write_text(newer)
     with pytest.raises(UserError, match="newer iou_d2"):
         load_config(tmp_path / "config.yaml")
+
+
+def test_an_old_config_keeps_the_defaults_that_it_relied_on():
+    cfg = load_config(SAVED[0].with_name("auto_v3.yaml"))
+    zoom = build(cfg, "model.zoom", **without_downloads(cfg.model.zoom))
+    assert (zoom.rescoring.neighbour_weight, zoom.lessons.negative_fraction) == (1, 0.2)
+    assert build(cfg, "dataloader.train.mapper.mosaic").random_crop_prob == 0.15
+
+
+def test_detectron2s_checkpointer_loads_the_zoom_of_checkpoint_format_1(tmp_path):
+    model = models.tiny_model(methods="zoom")
+    old = {"zoom.seen": torch.full((3,), 7.0), "zoom.met": torch.ones(3, 64)}
+    torch.save({"model": old, "format_version": 1}, tmp_path / "old.pth")
+    DetectionCheckpointer(model).load(str(tmp_path / "old.pth"))
+    assert model.zoom.class_counts.tolist() == [7] * 3
+    assert set(read_weights(str(tmp_path / "old.pth")).tensors) <= set(model.state_dict())

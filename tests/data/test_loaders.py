@@ -1,9 +1,11 @@
 import shutil
 import threading
+from itertools import islice
 
+import numpy as np
 import pytest
 
-from iou_d2.data import loaders
+from iou_d2.data import Mosaic, loaders
 from iou_d2.data.formats.coco import read_coco
 from iou_d2.errors import UserError
 from tests.support import runs
@@ -42,3 +44,25 @@ def test_reading_ahead_is_bounded_in_bytes(size, ahead):
     next(items)
     items.close()
     assert len(asked) == ahead
+
+
+def test_mosaics_take_turns_among_many_backgrounds_and_reuse_a_huge_image():
+    def record(k, side, objects):
+        return {"id": k, "height": side, "width": side, "annotations": objects}
+
+    class Mapper:
+        mosaic = Mosaic()
+        __call__ = staticmethod(dict)
+
+    def drawn(records, count):
+        loader = loaders.TrainLoader(dataset=records, mapper=Mapper(), total_batch_size=1)
+        return [batch[0] for batch in islice(loader, count)]
+
+    one = [{"category_id": 0}]
+    samples = drawn([record(k, 99, one if k < 30 else []) for k in range(330)], 4100)
+    assert 0.2 < np.mean([not sample["annotations"] for sample in samples]) < 0.3
+    assert len({sample["id"] for sample in samples}) > 300
+
+    samples = drawn([record(k, 20_000, one) for k in range(9)], 200)
+    assert np.count_nonzero(np.diff([sample["id"] for sample in samples])) < 10
+    assert all(len({other["id"] for other in sample["companions"]}) <= 2 for sample in samples)

@@ -45,7 +45,7 @@ def batches(records, count, edges=(90, 180), start=0, workers=0, **mosaic):
 
 @pytest.mark.parametrize("side", [20, 60, 140])
 def test_every_visible_object_has_a_box_that_fits_it(tmp_path, side):
-    for sample in batches(painted(tmp_path, 6, side), 30, least_visible=0):
+    for sample in batches(painted(tmp_path, 6, side), 30, min_visibility=0):
         red, green, _ = sample["image"].numpy()
         unexplained, objects = green == 255, sample["instances"]
         for box, k in zip(objects.gt_boxes.tensor.tolist(), objects.gt_classes, strict=True):
@@ -57,7 +57,7 @@ def test_every_visible_object_has_a_box_that_fits_it(tmp_path, side):
 
 @pytest.mark.parametrize(("side", "tiles"), [(20, 4), (110, 1)])
 def test_small_objects_fill_four_tiles_and_a_large_one_is_shown_whole(tmp_path, side, tiles):
-    for sample in batches(painted(tmp_path, 6, side), 10, edges=(150, 150), anywhere=0):
+    for sample in batches(painted(tmp_path, 6, side), 10, edges=(150, 150), random_crop_prob=0):
         boxes = sample["instances"].gt_boxes.tensor
         assert (boxes[:, 2:] - boxes[:, :2]).tolist() == [[side, side]] * tiles
         assert sample["original_image"].shape == (3, 150, 200)

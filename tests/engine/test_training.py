@@ -1,3 +1,4 @@
+import os
 import resource
 import shutil
 import signal
@@ -127,6 +128,17 @@ def test_resuming_after_a_signal(train, tmp_path, number):
     assert_same_weights(tmp_path / "cut", tmp_path / "whole")
     lines = (tmp_path / "cut" / "metrics.json").read_text().splitlines()
     assert len(lines) == len(set(lines)) <= 30
+
+
+def test_sigterm_to_the_whole_group_saves_although_the_loader_has_workers(train, tmp_path):
+    settings = ["train.max_iter=9999", "train.log_period=1", "dataloader.train.num_workers=2"]
+    arguments = train.arguments(tmp_path, *settings)
+    process = runs.start("train_net.py", *arguments, start_new_session=True)
+    next(line for line in process.stdout if line.startswith("step 3/"))
+    os.killpg(process.pid, signal.SIGTERM)
+    output = process.communicate(timeout=120)[0]  # which also waits for the workers to end
+    assert (process.returncode, "Traceback" in output) == (130, False)
+    assert len(list(tmp_path.glob("model_0*.pth"))) == 1
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(train, tmp_path, capsys):

@@ -64,8 +64,8 @@ def test_no_score_is_below_the_threshold(methods):
         model.roi_heads.box_predictor.test_topk_per_image,
     ) = 0.22, 100
     if model.zoom:
-        model.zoom.seen += 1
-        model.zoom.met += 1
+        model.zoom.class_counts += 1
+        model.zoom.object_buckets += 1
         model.zoom.network.iou_head[-1].bias.data += 0.35
     scores = torch.cat([x.scores for x in detections_of(model, make_batch())])
     assert len(scores)

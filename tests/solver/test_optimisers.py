@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from iou_d2.config import build
-from iou_d2.solver import AdamW, Muon, optimisers, parameter_groups
+from iou_d2.solver import Muon, optimisers, parameter_groups
 from tests.support.models import tiny_config
 
 LAYOUTS = [torch.contiguous_format, torch.channels_last]
@@ -77,24 +77,3 @@ def test_output_layers_stay_with_adamw_however_many_classes_there_are():
     marked = {x for group in groups if group.get("orthogonal") for x in group["params"]}
     names = [k for k, x in model.roi_heads.named_parameters() if x in marked]
     assert names == ["box_head.fc1.weight"]
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_our_adamw_takes_pytorchs_steps(layout):
-    def trained(optimizer_class, layout, **options):
-        torch.manual_seed(0)
-        layers = [nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3, groups=8), nn.Conv2d(8, 4, 1)]
-        model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(24, 2)).to(memory_format=layout)
-        first, resumed = (
-            optimizer_class(model.parameters(), 0.01, weight_decay=0.1, **options) for _ in "ab"
-        )
-        for step, optimizer in enumerate([first] * 3 + [resumed] * 3):
-            if step == 3:
-                resumed.load_state_dict(first.state_dict())
-            optimizer.zero_grad()
-            model(torch.randn(5, 3, 7, 6)).square().sum().backward()
-            optimizer.step()
-        return model.state_dict(), optimizer.state_dict()["state"]
-
-    expected = trained(torch.optim.AdamW, torch.contiguous_format, foreach=False)
-    assert_close(trained(AdamW, layout, fused=True), expected, rtol=1e-3, atol=1e-5)

@@ -11,7 +11,8 @@ from detectron2.utils.events import EventStorage
 from omegaconf import OmegaConf
 
 from iou_d2.checkpoint.files import Weights, write_weights
-from iou_d2.config import add_methods, build, fitting, load_config, save_config
+from iou_d2.config import add_methods, build, load_config, save_config
+from iou_d2.config.shorthands import expand_shorthands
 from iou_d2.lazy import slots_of, without_downloads
 
 SIZES = [(96, 128), (80, 100)]
@@ -118,12 +119,12 @@ def save_run(cfg, folder, settings=None):
     for key, value in (settings or {}).items():
         OmegaConf.update(cfg, key, value)
     cfg.dataloader.test.mapper.augmentations[0].update(short_edge_length=75, max_size=130)
-    fitting.apply_shorthands(cfg)
+    expand_shorthands(cfg)
     model = build(cfg, "model", **without_downloads(cfg.model))
     for name, tensor in model.state_dict().items():
         if name.endswith(("cls_score.weight", "logits.weight", "_pred.weight", "predictor.weight")):
             tensor *= 8
-        elif name in ("zoom.seen", "zoom.met"):
+        elif name in ("zoom.class_counts", "zoom.object_buckets"):
             tensor += 1
     folder.mkdir()
     save_config(cfg, folder / "config.yaml")

@@ -1,10 +1,10 @@
 """Zoom as a model of its own, which has no detector."""
 
 import torch
-from detectron2.structures import Boxes, Instances
+from detectron2.structures import Instances
 from torch import Tensor, nn
 
-from ..zoom.zoom import Zoom, originals, zoom_losses
+from ..zoom.zoom import Zoom, original_image
 
 
 class BoxRefiner(nn.Module):
@@ -19,17 +19,18 @@ class BoxRefiner(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.zoom.seen.device
+        return self.zoom.device
+
+    def refine(self, inputs: dict, boxes: Tensor, classes: Tensor) -> Instances:
+        """As :meth:`Detector.refine`."""
+        return self.zoom(original_image(inputs), boxes, classes)
 
     def forward(self, batched_inputs: list[dict]) -> dict[str, Tensor] | list[dict]:
         if self.training:
-            return zoom_losses(self.zoom, batched_inputs)
+            return self.zoom.losses(batched_inputs)
         outputs = []
-        for image, inputs in zip(originals(batched_inputs), batched_inputs, strict=True):
+        for inputs in batched_inputs:
             given = inputs["instances"].to(self.device)
-            zoomed = self.zoom(image, given.gt_boxes.tensor, given.gt_classes)
-            moved = Instances(
-                given.image_size, pred_boxes=Boxes(zoomed.boxes), pred_ious=zoomed.ious
-            )
+            moved = self.refine(inputs, given.gt_boxes.tensor, given.gt_classes)
             outputs.append({"instances": moved})
         return outputs

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from detectron2.structures import ImageList, Instances
+from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor, nn
 
+from ..boxes import clip, extent, is_valid
 from ..iou.selection import Selection
-from ..zoom.zoom import Zoom, originals, zoom_losses
+from ..zoom.zoom import Zoom, original_image
 
 
 class Detector(nn.Module):
@@ -40,21 +41,48 @@ class Detector(nn.Module):
     def zoomed(self, batched_inputs: list[dict], detections: list[Instances]) -> list[Instances]:
         if self.zoom is None:
             return detections
-        pairs = zip(originals(batched_inputs), detections, strict=True)
-        return [self.zoom.tighten(*x, self.score_thresh) for x in pairs]
+        pairs = zip(map(original_image, batched_inputs), detections, strict=True)
+        return [self.zoom.tighten(image, found, self.score_thresh) for image, found in pairs]
+
+    def refine(self, inputs: dict, boxes: Tensor, classes: Tensor) -> Instances:
+        """Moves [R, 4] boxes in the original image's pixels, with the fields that `Zoom` gives.
+
+        Without zoom the IoU head moves them, and there are no `class_probs`.
+        """
+        if self.zoom is not None:
+            return self.zoom(original_image(inputs), boxes, classes)
+        images, features = self.features([inputs])
+        size, original_size = images.image_sizes[0], (inputs["height"], inputs["width"])
+        scale = extent(size, boxes) / extent(original_size, boxes)
+        scaled = clip(boxes * scale, size)
+        moved = is_valid(scaled) & (classes >= 0)
+        given = [Instances(size, pred_boxes=Boxes(scaled), pred_classes=classes)[moved]]
+        (before,) = self.selection.assess(features, given)
+        (after,) = self.selection.tighten(features, given)
+        zeros = torch.zeros_like(boxes[:, 0])
+        return Instances(
+            original_size,
+            pred_boxes=Boxes(boxes.index_put((moved,), after.pred_boxes.tensor / scale)),
+            moved=moved,
+            pred_ious=zeros.masked_scatter(moved, after.pred_ious),
+            given_ious=zeros.masked_scatter(moved, before.pred_ious),
+            reliability=moved.float(),
+        )
 
     def _attach(self, zoom: Zoom | None, freeze_detector: bool | Sequence[str]) -> None:
         self.zoom = zoom
         if not freeze_detector:
             return
         names = ("iou_branch", "zoom") if freeze_detector is True else freeze_detector
-        self.freeze_detector = [x for x, _ in self.named_modules() if x.rpartition(".")[2] in names]
+        self.freeze_detector = [
+            path for path, _ in self.named_modules() if path.rpartition(".")[2] in names
+        ]
         if not self.freeze_detector:
             raise ValueError(
                 f"freeze_detector leaves nothing to train without {' or '.join(names)}"
             )
         for name, weight in self.named_parameters():
-            if not name.startswith(tuple(f"{x}." for x in self.freeze_detector)):
+            if not name.startswith(tuple(f"{part}." for part in self.freeze_detector)):
                 weight.requires_grad_(False)
         self.train()
 
@@ -71,12 +99,12 @@ class Detector(nn.Module):
         losses = {}
         if not self.freeze_detector:
             losses = super().forward(batched_inputs)
-        elif parts := [x for x in self.freeze_detector if x != "zoom"]:
+        elif parts := [part for part in self.freeze_detector if part != "zoom"]:
             with torch.no_grad():
                 _, features = self.features(batched_inputs)
-            targets = [x["instances"].to(self.device) for x in batched_inputs]
+            targets = [item["instances"].to(self.device) for item in batched_inputs]
             for name in parts:
                 losses |= self.get_submodule(name).losses(features, targets)  # type: ignore[operator]
         if self.zoom is not None and self.zoom.training:
-            losses |= zoom_losses(self.zoom, batched_inputs)
+            losses |= self.zoom.losses(batched_inputs)
         return losses

@@ -9,9 +9,12 @@ from torch.nn import functional as F
 
 # How far from the given edge the network starts looking, in box sides.
 _PRIOR_SPREAD = 0.15
+# The heat's logits are doubled so that they soon outweigh that prior. A cell's offset is in tenths
+# of a side, which is about the distance to the next cell.
+_HEAT_GAIN, _OFFSET_UNIT = 2, 0.1
 
 
-class Reading(NamedTuple):
+class ZoomOutputs(NamedTuple):
     """For R crops. Positions are in units of the given box, whose edges are (0, 0, 1, 1)."""
 
     edges: Tensor  # [R, 4]
@@ -82,7 +85,7 @@ class ZoomNetwork(nn.Module):
         prior = -((cells - given[:, None]) ** 2) / (2 * _PRIOR_SPREAD**2)
         self.register_buffer("prior", prior, persistent=False)
 
-    def forward(self, crops: Tensor, classes: Tensor) -> Reading:
+    def forward(self, crops: Tensor, classes: Tensor) -> ZoomOutputs:
         """[R, 3, crop_size, crop_size] and [R]"""
         features = self.backbone(crops.contiguous(memory_format=torch.channels_last))
         maps = [features[name] for name in self.in_features]
@@ -97,12 +100,12 @@ class ZoomNetwork(nn.Module):
         outputs = self.edge_maps(x).float().flatten(2)
 
         with torch.autocast(crops.device.type, enabled=False):
-            heat = (2 * outputs[:, :4] + self.prior).softmax(2)
-            votes = self.cells + 0.1 * outputs[:, 4:]
+            heat = (_HEAT_GAIN * outputs[:, :4] + self.prior).softmax(2)
+            votes = self.cells + _OFFSET_UNIT * outputs[:, 4:]
             edges = (heat * votes).sum(2)
             spread = (heat * (votes - edges[:, :, None]).abs()).sum(2)
-            doubts = 10 * torch.cat([spread, (edges - self.given).abs()], 1).detach()
+            doubts = torch.cat([spread, (edges - self.given).abs()], 1).detach() / _OFFSET_UNIT
             iou_logits = self.iou_head(torch.cat([top.float().flatten(1), doubts], 1))
             # The outermost cells see only the margin.
             class_logits = self.class_head(maps[-1][:, :, 1:-1, 1:-1].float().mean((2, 3)))
-        return Reading(edges, heat, votes, iou_logits, class_logits)
+        return ZoomOutputs(edges, heat, votes, iou_logits, class_logits)

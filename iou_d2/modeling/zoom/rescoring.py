@@ -1,8 +1,8 @@
 """New scores for boxes that have been moved."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from detectron2.structures import Instances
 from torch import Tensor
 
 from ...ops import nms
@@ -11,22 +11,13 @@ from ...ops import nms
 _NEUTRAL_IOU, _NEUTRAL_PROB = 0.6, 0.2
 # However sure zoom is that a box shows nothing, the detector may be right.
 _BENEFIT_OF_DOUBT = 0.1
-
-
-class Moved(NamedTuple):
-    """For R boxes. Those that were not `looked_at` are as given, with zeros in the rest."""
-
-    boxes: Tensor  # [R, 4]
-    ious: Tensor  # [R] predicted for `boxes`
-    given_ious: Tensor  # [R] predicted for the boxes as given
-    class_probs: Tensor  # [R]: that the box shows an object of its class
-    trust: Tensor  # [R] from 0 to 1: how well training got to know the class
-    looked_at: Tensor  # [R] bool
+# A score of 0 would lose its rank among the others.
+_LEAST_IOU = 0.01
 
 
 @dataclass(kw_only=True)
 class Rescoring:
-    """Weighs each score by the predicted IoU and the class probability, as far as they are trusted.
+    """Weighs each score by the predicted IoU and the class probability, where those are reliable.
 
     Most of the weight goes on the score's odds. Multiplying the score itself would wipe out the
     order among a confident detector's scores, which all lie near 1.
@@ -42,18 +33,20 @@ class Rescoring:
     odds_power: float = 4.0
     score_power: float = 0.1
     class_power: float = 1.0
-    duplicate_iou: float = 0.6
+    duplicate_iou: float = 0.8
     neighbour_iou: float = 0.5
-    neighbour_weight: float = 1.0
+    neighbour_weight: float = 0.3
 
-    def __call__(self, moved: Moved, scores: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows that are no duplicates, by falling new score, and those scores."""
-        ious = moved.ious.clamp(min=0.01)
-        belief = (moved.class_probs + _BENEFIT_OF_DOUBT) / (_NEUTRAL_PROB + _BENEFIT_OF_DOUBT)
-        evidence = (ious / _NEUTRAL_IOU) ** self.odds_power * belief**self.class_power
-        weighed = scores * evidence**moved.trust
-        scores = weighed / (weighed + (1 - scores)) * ious ** (self.score_power * moved.trust)
-        clear = nms(moved.boxes, scores, classes, self.neighbour_iou)
+    def __call__(self, moved: Instances, scores: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows of `moved` that are no duplicates, by falling new score, and those scores."""
+        boxes, ious = moved.pred_boxes.tensor, moved.pred_ious.clamp(min=_LEAST_IOU)
+        evidence = (ious / _NEUTRAL_IOU) ** self.odds_power
+        if moved.has("class_probs"):  # an IoU head has none
+            belief = (moved.class_probs + _BENEFIT_OF_DOUBT) / (_NEUTRAL_PROB + _BENEFIT_OF_DOUBT)
+            evidence = evidence * belief**self.class_power
+        weighed = scores * evidence**moved.reliability
+        scores = weighed / (weighed + (1 - scores)) * ious ** (self.score_power * moved.reliability)
+        clear = nms(boxes, scores, classes, self.neighbour_iou)
         scores = (self.neighbour_weight * scores).scatter(0, clear, scores[clear])
-        keep = nms(moved.boxes, scores, classes, self.duplicate_iou)
+        keep = nms(boxes, scores, classes, self.duplicate_iou)
         return keep, scores[keep]

@@ -1,133 +1,149 @@
 """Zoom: PrRoIPool crops each box from the full-size image, and a network moves its edges."""
 
+import zlib
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import torch
 from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ...checkpoint.migrations import rename_tensors
 from ...ops import prroi_pool
-from ..boxes import at_most, clip, extent, in_chunks, iou, is_valid, rows_where, sides, widened
-from .lessons import MIN_SIDE, ZoomLessons, augmented
+from ..boxes import at_most, clip, extent, in_chunks, is_valid, rows_where, sides, widened
+from .jitter import MIN_SIDE, ZoomJitter
+from .losses import zoom_losses
 from .network import ZoomNetwork
-from .rescoring import Moved, Rescoring
+from .rescoring import Rescoring
 
 # Crops in one pass. A CPU is fastest while their activations fit its cache.
-_CHUNK = {"cpu": 32, "cuda": 512}
-# A box trains the edges if it overlaps its object this much, and has its class from 0.5 on.
-_LEAST_IOU = 0.35
+_CHUNK, _CHUNK_ELSEWHERE = {"cpu": 32, "cuda": 512}, 128
 # Each training object marks one of its class's buckets, always the same. The share that is marked
-# is 1 - exp(-objects / buckets), however often training repeats them.
+# is 1 - exp(-objects / buckets), however often training repeats them: the class's reliability.
 _BUCKETS = 64
+# A box moves by its class probability and its class's reliability to these powers. They are low,
+# so that only a real doubt holds a box back.
+_RECOGNITION_POWER, _RELIABILITY_POWER = 0.35, 0.25
 
 
 class Zoom(nn.Module):
     """Needs no detector, in training or at test. Images are [3, H, W], and stay on the CPU.
 
     Args:
+        lessons: draws the boxes to train on.
         min_score: detections that score less are not looked at, which saves their time.
     """
+
+    class_counts: Tensor  # [classes]: the objects that training has met, repeats included
+    object_buckets: Tensor  # [classes, buckets]
 
     def __init__(
         self,
         *,
         network: ZoomNetwork,
-        lessons: ZoomLessons,
+        lessons: ZoomJitter,
         rescoring: Rescoring,
-        min_score: float = 0.1,
+        min_score: float = 0.12,
     ) -> None:
         super().__init__()
-        self.network, self.lessons, self.min_score = network, lessons, min_score
-        self.rescoring = rescoring
-        self.seen: Tensor  # how many objects of each class training has met
-        self.met: Tensor  # [classes, buckets]
-        self.register_buffer("seen", torch.zeros(len(network.class_embedding)))
-        self.register_buffer("met", torch.zeros(len(self.seen), _BUCKETS))
+        self.network, self.lessons, self.rescoring = network, lessons, rescoring
+        self.min_score = min_score
+        classes = len(network.class_embedding)
+        self.register_buffer("class_counts", torch.zeros(classes))
+        self.register_buffer("object_buckets", torch.zeros(classes, _BUCKETS))
+        self.register_load_state_dict_pre_hook(_migrate)
+
+    @property
+    def device(self) -> torch.device:
+        return self.class_counts.device
 
     def crops(self, image: Tensor, boxes: Tensor) -> Tensor:
         regions = widened(boxes, self.network.context)
         return prroi_pool(image[None], [regions], self.network.crop_size)
 
-    def losses(self, images: list[Tensor], targets: list[Instances]) -> dict[str, Tensor]:
-        """`targets` are in the images' own pixels."""
-        boxes, classes = (
-            [x.gt_boxes.tensor.cpu() for x in targets],
-            [x.gt_classes.cpu() for x in targets],
-        )
-        seen = self.seen.cpu() + torch.cat(classes).bincount(minlength=len(self.seen))
-        self.seen.copy_(seen, non_blocking=True)
-        buckets = (16 * torch.cat(boxes)).long().mul(torch.tensor([1, 37, 101, 229])).sum(1) % 8191
-        marks = torch.cat(classes) * _BUCKETS + buckets % _BUCKETS
-        self.met.view(-1).index_fill_(0, marks.to(self.met.device, non_blocking=True), 1)
-        lessons = self.lessons([x.image_size for x in targets], boxes, classes, seen)
-        crops = torch.cat(
-            [self.crops(x.cpu(), y.boxes) for x, y in zip(images, lessons, strict=True)]
-        )
-        given, objects, labels = map(torch.cat, zip(*lessons, strict=True))
-        crops, wanted = augmented(crops, (objects - given[:, :2].repeat(1, 2)) / sides(given))
-        # A blank crop without weight lets a batch without objects reach every parameter.
-        counted = torch.ones(len(crops)) if len(crops) else torch.zeros(1)
-        if not len(crops):
-            crops, wanted, labels = (x.new_zeros(1, *x.shape[1:]) for x in (crops, wanted, labels))
-        crops, wanted, labels, counted = (
-            x.to(self.seen.device, non_blocking=True) for x in (crops, wanted, labels, counted)
-        )
+    def losses(self, batched_inputs: list[dict]) -> dict[str, Tensor]:
+        targets = [item.get("original_instances", item["instances"]) for item in batched_inputs]
+        boxes = [target.gt_boxes.tensor.cpu() for target in targets]
+        classes = [target.gt_classes.cpu() for target in targets]
+        counts = self._count(batched_inputs, classes)
+        drawn = self.lessons([target.image_size for target in targets], boxes, classes, counts)
+        pairs = zip(map(original_image, batched_inputs), drawn, strict=True)
+        crops = torch.cat([self.crops(image.cpu(), loose.boxes) for image, loose in pairs])
+        given, objects, labels = map(torch.cat, zip(*drawn, strict=True))
+        edges = (objects - given[:, :2].repeat(1, 2)) / sides(given)
+        return zoom_losses(self.network, *self.lessons.augmented(crops, edges, labels))
 
-        reading = self.network(crops, labels)
-        ious = torch.stack([iou(x, wanted) for x in (self.network.given, reading.edges)], 1)
-        near = ious[:, 0] > _LEAST_IOU
-        scatter = (reading.heat * (reading.votes - wanted[:, :, None]).abs()).sum(2)
-        errors = (10 * (reading.edges - wanted).abs() + 3 * scatter).mean(1)
-        labels = labels.where(near & (ious.amax(1) > 0.5), len(self.seen))
-        doubt = F.binary_cross_entropy_with_logits(reading.iou_logits, ious, reduction="none")
-        confusion = F.cross_entropy(reading.class_logits, labels, reduction="none")
-        return {
-            "loss_zoom_edges": (errors * near).sum() / near.sum().clamp(min=1),
-            "loss_zoom_iou": 3 * (doubt.mean(1) * counted).mean(),
-            "loss_zoom_cls": 0.3 * (confusion * counted).mean(),
-        }
+    def _count(self, batched_inputs: list[dict], classes: list[Tensor]) -> Tensor:
+        """Records a batch's objects, and returns the class counts on the CPU."""
+        labels = torch.cat(classes)
+        counts = self.class_counts.cpu() + labels.bincount(minlength=len(self.class_counts))
+        self.class_counts.copy_(counts, non_blocking=True)
+        buckets = torch.cat(list(map(_buckets, batched_inputs, map(len, classes))))
+        marks = (labels * _BUCKETS + buckets).to(self.device, non_blocking=True)
+        self.object_buckets.view(-1).index_fill_(0, marks, 1)
+        return counts
 
     def forward(
         self, image: Tensor, boxes: Tensor, classes: Tensor, wanted: Tensor | None = None
-    ) -> Moved:
+    ) -> Instances:
         """Moves [R, 4] boxes in the image's pixels, or those of them that are `wanted`.
 
         Boxes under two pixels wide or high inside the image stay as they are, and so do classes
         that training never met, -1 among them. Others go as far as zoom recognises their object
         and knows their class, so that it does little harm to a detector that is better than it.
+
+        Returns:
+            `pred_boxes`, and `moved`, which says whether zoom looked at each. If it did not, the
+            other fields are 0. `pred_ious` and `given_ious` are predicted for the box after and
+            before, `class_probs` is the probability that it shows an object of its class, and
+            `reliability` says from 0 to 1 how well training got to know that class.
         """
         size = image.shape[1:]
         inside = clip(boxes, size)
-        looked_at = (sides(inside) >= MIN_SIDE).all(1) & (F.pad(self.seen, (1, 0))[classes + 1] > 0)
-        looked_at = looked_at if wanted is None else looked_at & wanted
+        is_known = F.pad(self.class_counts, (1, 0))[classes + 1] > 0
+        moved = (sides(inside) >= MIN_SIDE).all(1) & is_known
+        if wanted is not None:
+            moved = moved & wanted
         # One trip to the host, where the image is, tells it which boxes to crop.
-        host = torch.cat([inside, looked_at[:, None].to(inside.dtype)], 1).cpu()
-        rows = rows_where(host[:, 4] > 0)
-        given, rows = host[rows, :4], rows.to(boxes.device, non_blocking=True)
-        labels = classes[rows]
-        reading = torch.cat([self._read(image.cpu(), *x) for x in chunks(given, labels)])
-        edges, given_ious, ious, probs = reading.split([4, 1, 1, 1], 1)
+        host = inside.where(moved[:, None], -1).cpu()
+        rows = rows_where(host[:, 0] >= 0)
+        on_host, rows = host[rows], rows.to(boxes.device, non_blocking=True)
+        given, labels = inside[rows], classes[rows]
+        parts = [self._look(image.cpu(), *chunk) for chunk in chunks(on_host, labels)]
+        edges, given_ious, ious, class_probs = map(torch.cat, zip(*parts, strict=True))
 
-        given, trust = inside[rows], self.met.mean(1, keepdim=True)[labels]
-        share = probs**0.35 * trust**0.25
-        moved = clip(given + share * (edges - self.network.given) * sides(given), size)
-        moved = moved.where(is_valid(moved)[:, None], given)
-        columns = [moved, given_ious + share * (ious - given_ious), given_ious, probs, trust]
-        table = F.pad(boxes, (0, 4)).scatter(0, rows[:, None].expand(-1, 8), torch.cat(columns, 1))
-        return Moved(table[:, :4], table[:, 4], table[:, 5], table[:, 6], table[:, 7], looked_at)
+        reliability = self.object_buckets.mean(1)[labels]
+        share = class_probs**_RECOGNITION_POWER * reliability**_RELIABILITY_POWER
+        tight = clip(given + share[:, None] * (edges - self.network.given) * sides(given), size)
+        tight = tight.where(is_valid(tight)[:, None], given)
 
-    def _read(self, image: Tensor, boxes: Tensor, classes: Tensor) -> Tensor:
-        """[R, 7]: the edges, both IoUs and the probability of the class."""
+        def for_all_boxes(values: Tensor) -> Tensor:
+            return torch.zeros_like(boxes[:, 0]).scatter(0, rows, values)
+
+        return Instances(
+            size,
+            pred_boxes=Boxes(boxes.scatter(0, rows[:, None].expand(-1, 4), tight)),
+            moved=moved,
+            pred_ious=for_all_boxes(given_ious + share * (ious - given_ious)),
+            given_ious=for_all_boxes(given_ious),
+            class_probs=for_all_boxes(class_probs),
+            reliability=for_all_boxes(reliability),
+        )
+
+    def _look(self, image: Tensor, boxes: Tensor, classes: Tensor) -> tuple[Tensor, ...]:
+        """The edges, the IoU before and after, and the probability of the class."""
         crops = self.crops(image, boxes).to(classes.device, non_blocking=True)
         # ONNX Runtime's norms cannot take an empty batch.
         spare = 1 - at_most(crops.shape[0], 1)
         if torch.jit.is_tracing() or spare:
             crops = torch.cat([crops, crops.new_zeros(spare, *map(int, crops.shape[1:]))])
         labels = torch.cat([classes, classes.new_zeros(spare)])
-        reading = self.network(crops, labels)
-        own = reading.class_logits.softmax(1).gather(1, labels[:, None])
-        return torch.cat([reading.edges, reading.iou_logits.sigmoid(), own], 1)[: classes.shape[0]]
+        outputs = self.network(crops, labels)
+        own = outputs.class_logits.softmax(1).gather(1, labels[:, None])[:, 0]
+        results = outputs.edges, *outputs.iou_logits.sigmoid().unbind(1), own
+        return tuple(values[: classes.shape[0]] for values in results)
 
     def tighten(self, image: Tensor, detections: Instances, score_thresh: float) -> Instances:
         """Detections in a resized copy of `image` -> moved, rescored and in the same frame."""
@@ -135,9 +151,9 @@ class Zoom(nn.Module):
         scale = extent(image.shape[1:], boxes) / extent(detections.image_size, boxes)
         zoomed = self(image, boxes * scale, classes, detections.scores >= self.min_score)
         result = Instances(detections.image_size, **detections.get_fields())
-        earlier = result.pred_ious if result.has("pred_ious") else zoomed.ious
-        result.pred_boxes = Boxes(zoomed.boxes / scale)
-        result.pred_ious = zoomed.ious.where(zoomed.looked_at, earlier)
+        earlier = result.pred_ious if result.has("pred_ious") else zoomed.pred_ious
+        result.pred_boxes = Boxes(zoomed.pred_boxes.tensor / scale)
+        result.pred_ious = zoomed.pred_ious.where(zoomed.moved, earlier)
         keep, scores = self.rescoring(zoomed, detections.scores, classes)
         passing = rows_where(scores > score_thresh)
         result = result[keep[passing]]
@@ -145,17 +161,24 @@ class Zoom(nn.Module):
         return result
 
 
+def _migrate(_: nn.Module, state: dict[str, Tensor], prefix: str, *__: Any) -> None:
+    """Detectron2's own checkpointer loads a file without our reader."""
+    rename_tensors(state, prefix)
+
+
+def _buckets(inputs: dict, count: int) -> Tensor:
+    """They follow from the image and each object's place in it, which no augmentation changes."""
+    name = repr((inputs.get("file_name"), inputs.get("image_id")))
+    rng = np.random.default_rng(zlib.crc32(name.encode()))
+    return torch.from_numpy(rng.integers(_BUCKETS, size=count))
+
+
 def chunks(boxes: Tensor, classes: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """As many at a time as suit the device of `classes`."""
-    size = _CHUNK.get(classes.device.type, 128)
+    size = _CHUNK.get(classes.device.type, _CHUNK_ELSEWHERE)
     return zip(in_chunks(boxes, size), in_chunks(classes, size), strict=True)
 
 
-def originals(batched_inputs: list[dict]) -> list[Tensor]:
-    """The full-size images that our mapper adds, or else those that the detector sees."""
-    return [x.get("original_image", x["image"]) for x in batched_inputs]
-
-
-def zoom_losses(zoom: Zoom, batched_inputs: list[dict]) -> dict[str, Tensor]:
-    targets = [x.get("original_instances", x["instances"]) for x in batched_inputs]
-    return zoom.losses(originals(batched_inputs), targets)
+def original_image(inputs: dict) -> Tensor:
+    """The full-size image that our mapper adds, or else the one that the detector sees."""
+    return inputs.get("original_image", inputs["image"])

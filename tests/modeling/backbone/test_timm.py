@@ -8,7 +8,8 @@ from torch.testing import assert_close
 
 import iou_d2
 from iou_d2 import modeling as m
-from iou_d2.config import build, fitting
+from iou_d2.config import build
+from iou_d2.config.shorthands import expand_shorthands
 from iou_d2.lazy import without_downloads
 from tests.support.methods import EVERYTHING, check_inference, check_training_step
 from tests.support.models import make_batch, shrink_zoom, tiny_config
@@ -47,7 +48,7 @@ def test_timm_backbones_take_every_method(name):
         )
     else:
         cfg.train.backbone = name
-        fitting.apply_shorthands(cfg)
+        expand_shorthands(cfg)
     iou_d2.add_methods(cfg, EVERYTHING["faster_rcnn"])
     shrink_zoom(cfg.model.zoom)
     model = build(cfg, "model", **without_downloads(cfg.model))

@@ -6,8 +6,9 @@ from torch.testing import assert_close
 
 from iou_d2 import Predictor, Refiner
 from iou_d2.cli.main import main
+from iou_d2.data import Symmetries
 from iou_d2.errors import UserError
-from iou_d2.modeling.zoom.lessons import augmented
+from iou_d2.modeling import ZoomJitter
 from tests.support import runs
 from tests.support.annotations import corners
 from tests.support.models import detections_of, make_batch, tiny_model
@@ -40,8 +41,8 @@ def test_every_interface_looks_at_the_full_size_image(zoom_run, image, shapes, t
 
 def test_masks_are_made_for_the_zoomed_boxes():
     model, batch, seen = tiny_model("mask_rcnn", "zoom"), make_batch(), []
-    model.zoom.seen += 1
-    model.zoom.met += 1
+    model.zoom.class_counts += 1
+    model.zoom.object_buckets += 1
     model.zoom.network.edge_maps.bias.data[4:] = 1
     model.roi_heads.mask_pooler.register_forward_pre_hook(
         lambda _, x: seen.append(x[1][0].tensor.clone())
@@ -53,26 +54,30 @@ def test_masks_are_made_for_the_zoomed_boxes():
     assert (seen[0][:, None] - seen[1]).abs().amax(2).min() > 0.1
 
 
-def test_a_mirrored_crop_gets_mirrored_edges():
+def test_a_turned_crop_gets_turned_edges():
     crops = torch.zeros(40, 3, 16, 16)
     crops[:, :, 5:9, 4:7] = 200  # in a crop from -0.3 to 1.3
-    crops, edges = augmented(crops, torch.tensor([[0.1, 0.2, 0.4, 0.6]] * 40))
+    jitter = ZoomJitter(symmetries=Symmetries(quarter_turn=[]))
+    edges, classes = torch.tensor([[0.1, 0.2, 0.4, 0.6]] * 40), torch.zeros(40).long()
+    crops, edges, _ = jitter.augmented(crops, edges, classes)
     for crop, got in zip(crops, edges, strict=True):
         rows, columns = (crop[0] > crop[0].mean() + 20).nonzero().T
         cells = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
         assert_close(got, torch.stack(cells) / 10 - 0.3)
-    assert len(edges.unique(dim=0)) == 2
+    assert len(edges.round(decimals=3).unique(dim=0)) == 8
 
 
-def test_trust_counts_objects_and_not_repeats():
+def test_reliability_counts_objects_and_not_their_resized_repeats():
     zoom, corner = tiny_model(methods="zoom").zoom, 60 * torch.rand(70, 2)
-    target = Instances((99, 99), gt_boxes=Boxes(torch.cat([corner, corner + 20], 1)))
-    target.gt_classes = (torch.arange(70) < 6).long()
-    for _ in range(3):
-        zoom.losses([torch.zeros(3, 99, 99, dtype=torch.uint8)], [target])
-    assert zoom.met.mean(1).tolist() == pytest.approx(
-        [1 - np.exp(-1), 1 - np.exp(-6 / 64), 0], abs=0.08
-    )
+    image, classes = torch.zeros(3, 99, 99, dtype=torch.uint8), (torch.arange(70) < 6).long()
+    for scale in torch.linspace(0.7, 1.2, 8):
+        boxes = Boxes(scale * torch.cat([corner, corner + 20], 1))
+        target = Instances((99, 99), gt_boxes=boxes, gt_classes=classes)
+        zoom.losses([{"file_name": "a.png", "image": image, "instances": target}])
+    reliability = zoom.eval()(
+        image, torch.tensor([[9.0, 9, 30, 30]] * 3), torch.arange(3)
+    ).reliability
+    assert reliability.tolist() == pytest.approx([1 - np.exp(-1), 1 - np.exp(-6 / 64), 0], abs=0.1)
 
 
 def test_odd_boxes_have_defined_results(refiner, image):

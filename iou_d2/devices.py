@@ -1,14 +1,9 @@
 """The device and the precision that a config's `train` section asks for."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
-from detectron2.evaluation import inference_context
 from omegaconf import DictConfig
-from torch import nn
 
-from ..errors import UserError
+from .errors import UserError
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -35,7 +30,7 @@ def has_bfloat16(device: torch.device) -> bool:
     """Whether it is in the hardware. Emulated, it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def mixed_dtype(amp: DictConfig, device: torch.device, *, training: bool) -> torch.dtype | None:
@@ -57,14 +52,3 @@ def mixed_dtype(amp: DictConfig, device: torch.device, *, training: bool) -> tor
 
 def autocast(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled=dtype is not None)
-
-
-@contextmanager
-def inferring(model: nn.Module, dtype: torch.dtype | None) -> Iterator[None]:
-    """Evaluation mode, no gradients, and this precision."""
-    with (
-        inference_context(model),
-        torch.no_grad(),
-        autocast(next(model.parameters()).device, dtype),
-    ):
-        yield

@@ -1,7 +1,7 @@
 import pytest
 
 from iou_d2.config import load_config
-from iou_d2.engine.setup import fit
+from iou_d2.engine.setup import set_up_training
 from iou_d2.lazy import build
 from tests.support import runs
 
@@ -34,7 +34,7 @@ def test_keypoints_keep_their_sides(shapes, content, tmp_path, names):
         "dataloader.train.num_workers=0",
     ]
     cfg = load_config("keypoint_rcnn_R_50_FPN_1x.py", overrides=settings)
-    fit(cfg)
+    set_up_training(cfg)
     assert cfg.model.roi_heads.keypoint_head.num_keypoints == 3
     for inputs in next(iter(build(cfg, "dataloader.train"))):
         assert (inputs["instances"].gt_keypoints.tensor[..., 0].diff() > 0).all()

@@ -1,0 +1,153 @@
+"""The one owner of running a trained model."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from detectron2.modeling import detector_postprocess
+from detectron2.structures import Boxes, Instances
+from torch import Tensor, nn
+
+from ..data.scales import Scales
+from ..devices import autocast
+from ..modeling import views
+from ..modeling.boxes import clip, extent, is_valid, rows_where
+from ..modeling.meta_arch.detector import Detector
+from ..modeling.subclasses import overridden
+from ..modeling.zoom.zoom import original_image
+from . import tiling
+
+# An image has filled its limit if detections above this score take this share of it. Removing
+# duplicates keeps the count a little below the limit itself.
+_CONFIDENT, _FULL = 0.3, 0.9
+_GROWTH = 4  # of the limit, at each further try
+# Objects crowd together, so a tile gets this many times its share of an image's limit.
+_CROWDING = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class InferenceSettings:
+    """
+    Args:
+        dtype: for mixed precision.
+        score_thresh: the least score to return, if not the model's own.
+        max_detections: an image has room for so many, and gets more if it fills that.
+        kept_limits: the names of the model's limits that the user set, which stay as they are.
+        scales: looks at each input's original image in this way, and not at its resized one.
+    """
+
+    dtype: torch.dtype | None = None
+    score_thresh: float | None = None
+    max_detections: int = 0
+    kept_limits: Collection[str] = ()
+    scales: Scales | None = None
+
+
+class TrainedModel(nn.Module):
+    """A model in evaluation mode, with Detectron2's interface and all that a test adds to it.
+
+    It keeps nothing between calls and never changes `model`, so threads can share it.
+
+    Attributes:
+        model: has the weights of the one that was given, with the threshold and limits applied.
+        run: the run that it came from, if :func:`open_run` made it.
+    """
+
+    def __init__(self, model: Any, settings: InferenceSettings, run: Any = None) -> None:
+        super().__init__()
+        self.settings, self.run, self.training = settings, run, False
+        if settings.score_thresh is not None:
+            model = views.with_threshold(model, settings.score_thresh)
+        # With scales, each tile gets the room that it needs.
+        self.model = model if settings.scales else self._with_room(model, settings.max_detections)
+        # A model of the user's own shows only its finished outputs.
+        self.is_open = isinstance(model, Detector) and not overridden(
+            type(model), Detector, "forward"
+        )
+
+    @torch.no_grad()
+    def forward(self, batched_inputs: list[dict]) -> list[dict]:
+        with autocast(self.model.device, self.settings.dtype):
+            if self.settings.scales:
+                detections = [self._detect_at_scales(inputs) for inputs in batched_inputs]
+            elif self.is_open:
+                detections = self._detect(self.model, batched_inputs)
+            else:
+                outputs = self.model(batched_inputs)
+                return [each | {"instances": self._passing(each["instances"])} for each in outputs]
+        return [{"instances": _with_masks_pasted(self._passing(found))} for found in detections]
+
+    def core(self, inputs: dict) -> Instances:
+        """One pass at fixed limits, which can be exported. Masks are still inside their boxes."""
+        model = self._with_room(self.model, self.settings.max_detections)
+        return self._passing(_one_pass(model, [inputs])[0])
+
+    @torch.no_grad()
+    def refine(self, inputs: dict, boxes: Tensor, classes: Tensor) -> Instances:
+        """Moves boxes from elsewhere, as :meth:`Detector.refine` does. Both ends are on the CPU."""
+        device = self.model.device
+        with autocast(device, self.settings.dtype):
+            return self.model.refine(inputs, boxes.to(device), classes.to(device)).to("cpu")
+
+    def _with_room(self, model: nn.Module, detections: int) -> Any:
+        return views.with_room(model, detections, self.settings.kept_limits)
+
+    def _passing(self, found: Instances) -> Instances:
+        least = self.settings.score_thresh
+        return found[rows_where(found.scores >= least)] if least else found
+
+    def _detect(self, model: nn.Module, batched_inputs: list[dict]) -> list[Instances]:
+        """An image that is denser than expected gets more room, until it has enough."""
+        detections = _one_pass(model, batched_inputs)
+        for k, found in enumerate(detections):
+            if limit := self._filled_limit(model, found):
+                roomier = self._with_room(model, _GROWTH * limit)
+                (detections[k],) = self._detect(roomier, [batched_inputs[k]])
+        return detections
+
+    def _filled_limit(self, model: nn.Module, found: Instances) -> int | None:
+        if len(found) < _FULL * views.USUAL_LIMIT or views.is_fixed(self.settings.kept_limits):
+            return None
+        limit = views.detection_limit(model)
+        # A model that keeps fewer than COCO's number was set up to find only the best few.
+        if limit is None or limit < views.USUAL_LIMIT:
+            return None
+        return limit if (found.scores > _CONFIDENT).sum() >= _FULL * limit else None
+
+    def _detect_at_scales(self, inputs: dict) -> Instances:
+        """Zoom comes last, so that it looks at each object once, in the whole image."""
+        assert self.settings.scales is not None
+        image, selection = original_image(inputs), self.model.selection
+        size = height, width = image.shape[1], image.shape[2]
+        detector, parts = views.without(self.model, "zoom"), []
+        for tile in tiling.tiles(self.settings.scales, height, width):
+            share = min(1, _CROWDING * tile.size[0] * tile.size[1] / (height * width))
+            roomy = self._with_room(detector, round(share * self.settings.max_detections))
+            (found,) = self._detect(roomy, [tiling.tile_inputs(image, tile)])
+            parts.append(tiling.owned(found, tile, size))
+        found = tiling.merged(parts, selection.nms_thresh)
+        if views.is_fixed(self.settings.kept_limits) and selection.topk >= 0:
+            found = found[: selection.topk]
+        return self.model.zoomed([inputs], [found])[0]
+
+
+def _one_pass(model: Any, batched_inputs: list[dict]) -> list[Instances]:
+    detections = model.inference(batched_inputs, do_postprocess=False)
+    return list(map(_in_original_pixels, detections, batched_inputs))
+
+
+def _in_original_pixels(found: Instances, inputs: dict) -> Instances:
+    size = inputs.get("height", found.image_size[0]), inputs.get("width", found.image_size[1])
+    boxes = found.pred_boxes.tensor
+    scale = extent(size, boxes) / extent(found.image_size, boxes)
+    result = Instances(
+        size, **found.get_fields() | {"pred_boxes": Boxes(clip(boxes * scale, size))}
+    )
+    if result.has("pred_keypoints"):
+        result.pred_keypoints[:, :, :2] *= scale[:2]
+    return result[rows_where(is_valid(result.pred_boxes.tensor))]
+
+
+def _with_masks_pasted(found: Instances) -> Instances:
+    return detector_postprocess(found, *found.image_size) if found.has("pred_masks") else found
