@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from ..errors import UserError
 from ..lazy import as_literal, plain, without_downloads
 from ..methods import apply_methods
-from ..model_zoo import get_config_file, run_config_file
+from ..model_zoo import get_config, get_config_file, run_config_file
 from .migrations import migrate
 from .overrides import apply_overrides, split_pairs
 from .saving import FORMAT_VERSION, is_saved_config, restore_data_sets
@@ -77,6 +77,8 @@ def read_saved_config(path: Path) -> DictConfig:
     """What a run saved, in today's format, to be read and never built. Nothing is imported."""
     with _blaming(path):
         cfg = _migrated(read_as_data(path), path)
+        for name in ("data", "train"):
+            cfg[name] = OmegaConf.merge(get_config(f"common/{name}.py")[name], cfg.get(name, {}))
     cfg.pop("format_version", None)
     return cfg
 
