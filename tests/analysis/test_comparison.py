@@ -18,7 +18,7 @@ def test_compare_shares_trainings_and_resumes(train, tmp_path, monkeypatch, caps
         return run_training(cfg, resume)
 
     counting.interrupted = False
-    monkeypatch.setattr(comparison, "run_training", counting)
+    monkeypatch.setattr(training, "run_training", counting)
     sets = ["baseline", "soft_nms", "iou_net,freeze", "freeze,refine"]
     command = [
         "compare",
