@@ -1,21 +1,12 @@
 """Builds the extension against the installed PyTorch. Metadata is in pyproject.toml."""
 
 import os
+import sys
 from glob import glob
 
+import torch
 from setuptools import find_namespace_packages, setup
-
-try:
-    import torch
-    from torch.utils.cpp_extension import CUDA_HOME, BuildExtension, CppExtension, CUDAExtension
-except ModuleNotFoundError:
-    raise SystemExit(
-        "iou_d2 is built against the PyTorch that your Detectron2 uses, which an isolated build "
-        "cannot see.\nIn the environment that has both, run: pip install --no-build-isolation ."
-    ) from None
-
-if torch.__version__ < "2.10":
-    raise SystemExit(f"iou_d2 needs PyTorch 2.10 or later, not {torch.__version__}.")
+from torch.utils.cpp_extension import CUDA_HOME, BuildExtension, CppExtension, CUDAExtension
 
 # With the stable ABIs of PyTorch 2.10 and Python, one build serves later versions of both.
 COMMON = ["-O3", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
@@ -24,6 +15,7 @@ FLAGS = {
     "nvcc": [*COMMON, "-DUSE_CUDA"],
 }
 FORCE_CUDA = os.environ.get("FORCE_CUDA", "")
+REQUIRE_KERNELS = FORCE_CUDA == "1" or os.environ.get("IOU_D2_REQUIRE_KERNELS") == "1"
 WITH_CUDA = FORCE_CUDA != "0" and bool(CUDA_HOME and torch.version.cuda)
 if FORCE_CUDA == "1" and not WITH_CUDA:
     raise SystemExit("FORCE_CUDA=1 needs a CUDA build of PyTorch, and a toolkit at CUDA_HOME.")
@@ -33,9 +25,12 @@ if WITH_CUDA and not torch.cuda.is_available():
 
 
 def extension(with_cuda):
+    sources = glob("csrc/**/*.cpp", recursive=True)
+    if with_cuda:
+        sources += glob("csrc/cuda/*.cu")
     return (CUDAExtension if with_cuda else CppExtension)(
         "iou_d2._C",
-        sorted(glob("csrc/**/*.cpp", recursive=True) + glob("csrc/cuda/*.cu") * with_cuda),
+        sorted(sources),
         depends=sorted(glob("csrc/**/*.*h", recursive=True)),
         extra_compile_args={compiler: list(flags) for compiler, flags in FLAGS.items()},
         py_limited_api=True,
@@ -43,19 +38,28 @@ def extension(with_cuda):
 
 
 class Build(BuildExtension):
-    """A toolkit that is incomplete, or does not suit PyTorch, costs only the CUDA kernels."""
+    """A compiler that is missing or fails costs only the kernels that it would have built."""
 
     def run(self):
-        compiler = self.compiler  # a run replaces its name with an object
+        if WITH_CUDA:
+            if self.attempt("the CUDA kernels", required=FORCE_CUDA == "1"):
+                return
+            vars(self.extensions[0]).update(vars(extension(with_cuda=False)))
+        if not self.attempt("its compiled kernels", required=REQUIRE_KERNELS):
+            self.extensions.clear()
+
+    def attempt(self, what, required):
+        # A run replaces the compiler's name with an object, and turns `inplace` off until it ends.
+        compiler, inplace = self.compiler, self.inplace
         try:
             super().run()
         except Exception as error:
-            if FORCE_CUDA == "1" or not WITH_CUDA:
+            if required:
                 raise
-            self.warn(f"building without the CUDA kernels, which failed: {error}")
-            vars(self.extensions[0]).update(vars(extension(with_cuda=False)))
-            self.compiler = compiler
-            super().run()
+            self.warn(f"iou_d2 is installed without {what}, which did not build: {error}")
+            self.compiler, self.inplace = compiler, inplace
+            return False
+        return True
 
 
 CONFIG_FOLDERS = find_namespace_packages("configs", exclude=["*__pycache__"])
@@ -67,7 +71,8 @@ setup(
         *(f"iou_d2.configs.{folder}" for folder in CONFIG_FOLDERS),
     ],
     package_dir={"iou_d2": "iou_d2", "iou_d2.configs": "configs"},
-    ext_modules=[extension(WITH_CUDA)],
+    # The kernels use GCC's and Clang's vector types, which MSVC lacks.
+    ext_modules=[] if sys.platform == "win32" else [extension(WITH_CUDA)],
     cmdclass={"build_ext": Build},
-    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+    options={"bdist_wheel": {"py_limited_api": "cp314"}},
 )
