@@ -17,13 +17,10 @@ void define_operators(Library& m) {
       "-> Tensor");
   m.def("winograd_conv(Tensor input, Tensor weights, Tensor bias, bool relu) -> Tensor");
   m.def("depthwise_weight_grad(Tensor grad, Tensor input, int size) -> Tensor");
-  m.def("bias_gelu(Tensor input, Tensor bias) -> Tensor");
-  m.def("bias_gelu_grad(Tensor grad, Tensor input, Tensor bias) -> (Tensor, Tensor)");
-  m.def("layer_norm(Tensor input, Tensor weight, Tensor bias, float eps) -> Tensor");
-  m.def("layer_norm_grad(Tensor grad, Tensor input, Tensor weight, float eps) -> (Tensor, Tensor)");
   m.def(
-      "residual_mlp(Tensor input, Tensor residual, Tensor first, Tensor first_bias, Tensor second, "
-      "Tensor second_bias, Tensor scale) -> Tensor");
+      "convnext_mlp(Tensor input, Tensor residual, Tensor norm_weight, Tensor norm_bias, "
+      "Tensor first, Tensor first_bias, Tensor second, Tensor second_bias, Tensor scale, "
+      "float eps) -> Tensor");
   m.def("nms_leaders(Tensor boxes, Tensor keys, Tensor groups, float threshold) -> Tensor");
   m.def(
       "soft_nms(Tensor boxes, Tensor scores, Tensor? guide, Tensor groups, float threshold, "

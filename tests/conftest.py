@@ -17,7 +17,7 @@ from iou_d2.ops import backends, library, reference_nms, reference_pooling
 from tests.support import runs
 from tests.support.models import ZOOM_SETTINGS, tiny_config
 
-OPERATORS = ["pool", "_pool_feature_grad", "_pool_box_grad", "nms_leaders", "soft_nms"]
+OPERATORS = ["pool", "_pool_feature_grad", "_pool_box_grad"]
 
 
 def pytest_addoption(parser):
@@ -61,7 +61,7 @@ def emulated_kernels(tmp_path_factory):
     """The CUDA sources, compiled for the host."""
     output = tmp_path_factory.mktemp("emulation") / "kernels.so"
     includes = [*cpp_extension.include_paths(), Path(sys.prefix) / "include"]
-    flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
+    flags = ["-std=c++20", "-O1", "-shared", "-fPIC", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
     source = runs.ROOT / "csrc/cuda/host_emulation.cc"
     libraries = [f"-L{path}" for path in cpp_extension.library_paths()]
     command = [

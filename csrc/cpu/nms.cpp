@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "../nms_rules.h"
+#include "nms_rules.h"
 #include "simd.h"
 #include "tasks.h"
 

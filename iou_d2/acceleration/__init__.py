@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from detectron2.layers import Conv2d, DeformConv, ModulatedDeformConv, ROIAlign
-from detectron2.modeling.backbone import BasicStem
 from detectron2.modeling.backbone.fpn import LastLevelP6P7
 from detectron2.modeling.poolers import ROIPooler
 from detectron2.modeling.roi_heads import BaseKeypointRCNNHead
 from torch import nn
 
 from ..modeling import PyramidPooler
+from ..ops.library import warn_if_not_built
 from . import layers
 
 
@@ -23,12 +23,13 @@ def accelerate(model: nn.Module) -> nn.Module:
     """
     use_our_poolers(model)
     if next(model.parameters()).is_cpu:
+        warn_if_not_built()
         keep_freed_memory()
         use_our_convnext(model)
         for module in model.modules():
             _swap_for_cpu(module)
     # Activations follow the weights' layout. Deformable kernels refuse any but the stock one.
-    if not any(isinstance(x, DeformConv | ModulatedDeformConv) for x in model.modules()):
+    if not any(isinstance(module, DeformConv | ModulatedDeformConv) for module in model.modules()):
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     for module in model.modules():
         if isinstance(module, BaseKeypointRCNNHead):  # its loss takes a view that needs NCHW
@@ -44,7 +45,7 @@ def use_our_poolers(model: nn.Module) -> None:
             if type(child) is ROIPooler and type(first := child.level_poolers[0]) is ROIAlign:
                 pooler = PyramidPooler(
                     child.output_size,
-                    [x.spatial_scale for x in child.level_poolers],
+                    [level.spatial_scale for level in child.level_poolers],
                     first.sampling_ratio,
                     "ROIAlignV2" if first.aligned else "ROIAlign",
                     child.canonical_box_size,
@@ -54,12 +55,12 @@ def use_our_poolers(model: nn.Module) -> None:
 
 
 def use_our_convnext(model: nn.Module) -> None:
-    """Its blocks are matrix products, which also suit ONNX Runtime better than convolutions."""
     for module in model.modules():
-        if type(module).__module__.startswith("timm."):
-            from . import convnext
+        if type(module).__module__ == "timm.models.convnext":
+            from .convnext import FastBlock
 
-            convnext.swap(module)
+            if FastBlock.suits(module):
+                module.__class__ = FastBlock
 
 
 def _swap_for_cpu(module: nn.Module) -> None:
@@ -69,14 +70,8 @@ def _swap_for_cpu(module: nn.Module) -> None:
             module.activation.inplace = True
     elif type(module) is nn.Conv2d and layers.DepthwiseConv2d.suits(module):
         module.__class__ = layers.DepthwiseConv2d
-    elif type(module) is BasicStem:
-        module.__class__ = layers.SlicingStem
     elif type(module) is LastLevelP6P7:
         module.p6.__class__ = module.p7.__class__ = layers.NarrowSafeConv2d
-    elif type(module) is nn.Linear and module.weight.numel() >= 2**18:
-        module.__class__ = layers.OneDnnLinear
-    elif type(module) is nn.LayerNorm and layers.FastLayerNorm.suits(module):
-        module.__class__ = layers.FastLayerNorm
 
 
 def keep_freed_memory() -> None:

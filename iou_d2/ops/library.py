@@ -1,5 +1,7 @@
 """Loads the extension, and gives its operators their shape and autograd rules."""
 
+import logging
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -10,6 +12,16 @@ from torch import Tensor
 # Without the extension, each operator runs its reference in plain PyTorch.
 HAS_EXTENSION = find_spec("iou_d2._C") is not None
 kernels = torch.ops.iou_d2
+
+
+@cache
+def warn_if_not_built() -> None:
+    """pip hides what a build prints, so this is said when a model first runs."""
+    if not HAS_EXTENSION:
+        logging.getLogger(__name__).warning(
+            "iou_d2 was installed without its compiled kernels, so it runs more slowly, with the "
+            "same results. To build them, install GCC or Clang and then install iou_d2 again."
+        )
 
 
 def _pool_shape(

@@ -46,16 +46,27 @@ def test_a_fast_convnext_gives_the_same_results_and_gradients(bfloat16, options,
     fast, x = accelerate(deepcopy(stock)), torch.randn(2, 3, 64, 96)
     with torch.autocast("cpu", enabled=bfloat16):
         output, ran = kernels_run(lambda: fast.forward_features(x).float())
-    assert ("iou_d2::bias_gelu" in ran) == fused
+    assert not ran
     with torch.autocast("cpu", enabled=bfloat16), torch.no_grad():
         tested, ran = kernels_run(lambda: fast.forward_features(x).float())
-    assert ("iou_d2::residual_mlp" in ran) == (fused and not bfloat16)
+    assert ("iou_d2::convnext_mlp" in ran) == (fused and not bfloat16)
     assert (tested - output).norm() < 1e-5 * output.norm()
     pull, sides = torch.randn(output.shape), []
     for model, y in ((fast, output), (stock, stock.forward_features(x))):
         sides.append([y, *torch.autograd.grad(y, list(model.stages.parameters()), pull)])
     for got, wanted in zip(*sides, strict=True):
         assert (got - wanted).norm() < (5e-2 if bfloat16 else 1e-5) * wanted.norm()
+
+
+def test_a_frozen_block_is_fused_unless_a_gradient_passes_through_it():
+    stock = timm.create_model("test_convnext", act_layer="gelu", ls_init_value=0.5).stages[0]
+    stock.requires_grad_(False)
+    fast, x = accelerate(deepcopy(stock)), torch.randn(2, 24, 9, 7)
+    output, ran = kernels_run(lambda: fast(x))
+    assert ran == {"iou_d2::convnext_mlp"}
+    assert_close(output, stock(x))
+    x.requires_grad_()
+    assert_close(*(torch.autograd.grad(stage(x).sum(), x) for stage in (fast, stock)))
 
 
 def test_bfloat16_gradients_on_a_single_column():

@@ -1,9 +1,9 @@
-// What NMS means on every device. Of boxes with equal keys, the earlier is picked first.
+// What greedy and soft NMS share. Of boxes with equal keys, the earlier is picked first.
 #pragma once
 
 #include <cmath>
 
-#include "tensors.h"
+#include "../tensors.h"
 
 namespace iou_d2 {
 
@@ -15,7 +15,7 @@ struct Corners {
 };
 
 // 0 where it is undefined. Free of branches, so that loops over it vectorise.
-C10_HOST_DEVICE inline float overlap_of(Corners a, Corners b) {
+inline float overlap_of(Corners a, Corners b) {
   const float width = (b.x2 < a.x2 ? b.x2 : a.x2) - (b.x1 > a.x1 ? b.x1 : a.x1);
   const float height = (b.y2 < a.y2 ? b.y2 : a.y2) - (b.y1 > a.y1 ? b.y1 : a.y1);
   const float common = (width > 0 ? width : 0) * (height > 0 ? height : 0);
@@ -25,13 +25,13 @@ C10_HOST_DEVICE inline float overlap_of(Corners a, Corners b) {
 }
 
 // NaN would break the ordering that picking relies on, so it comes last.
-C10_HOST_DEVICE inline float ordered(float key) { return key == key ? key : kDropped; }
+inline float ordered(float key) { return key == key ? key : kDropped; }
 
 struct Decay {
   float threshold, sigma, min_score;
   bool gaussian;
 
-  C10_HOST_DEVICE float factor(float overlap) const {
+  float factor(float overlap) const {
     if (gaussian) return overlap > 0 ? std::exp(-overlap * overlap / sigma) : 1;
     return overlap >= threshold ? 1 - overlap : 1;
   }
