@@ -7,6 +7,11 @@ import numpy as np
 
 # BGR. The orange and blue stay apart under the common kinds of colour blindness.
 BEFORE, AFTER, TRUTH = (0, 140, 255), (255, 170, 40), (255, 255, 255)
+# A close-up shows this many times its boxes' extent, so that the object's edges have a background,
+# and never so few pixels that nothing can be made out.
+_CLOSE_UP_SPAN, _LEAST_SPAN = 1.3, 8
+# Text is as high as this share of an image's longer side, but stays readable in a small one.
+_TEXT_SHARE, _LEAST_TEXT = 1 / 80, 9
 
 
 def draw_boxes(
@@ -27,9 +32,10 @@ def close_up(
     side: int = 240,
 ) -> np.ndarray:
     """A square around one box before and after refinement, above an ASCII caption."""
-    boxes = np.array([before, after, *([] if truth is None else [truth])], float).reshape(-1, 2, 2)
+    shown = [before, after] if truth is None else [before, after, truth]
+    boxes = np.array(shown, float).reshape(-1, 2, 2)
     low, high = boxes[:, 0].min(0), boxes[:, 1].max(0)
-    zoom = side / max(1.3 * (high - low).max(), 8)
+    zoom = side / max(_CLOSE_UP_SPAN * (high - low).max(), _LEAST_SPAN)
     shift = side / 2 - zoom * (low + high) / 2
     # OpenCV puts coordinates at pixel centres, and boxes put them at pixel corners.
     matrix = np.column_stack([zoom * np.eye(2), shift + (zoom - 1) / 2])
@@ -46,13 +52,16 @@ def gallery(tiles: Sequence[np.ndarray], with_truth: bool, columns: int = 4) -> 
     padded = [cv2.copyMakeBorder(tile, 2, 2, 2, 2, cv2.BORDER_CONSTANT) for tile in tiles]
     padded += [np.zeros_like(padded[0])] * (-len(padded) % columns)
     grid = np.vstack([np.hstack(padded[k : k + columns]) for k in range(0, len(padded), columns)])
-    legend = [("before", BEFORE), ("after", AFTER), ("ground truth" * with_truth, TRUTH)]
+    legend = [("before", BEFORE), ("after", AFTER)]
+    if with_truth:
+        legend.append(("ground truth", TRUTH))
     return np.vstack([_text_strip(grid.shape[1], legend), grid])
 
 
 def _text_strip(width: int, words: Sequence[tuple[str, tuple]]) -> np.ndarray:
     strip, x, font = np.zeros((26, width, 3), np.uint8), 6, cv2.FONT_HERSHEY_SIMPLEX
-    for text, colour in words:
+    for words_here, colour in words:
+        text = _one_line(words_here)  # OpenCV crashes on a name that is not UTF-8
         cv2.putText(strip, text, (x, 18), font, 0.5, colour, 1, cv2.LINE_AA)
         x += cv2.getTextSize(text, font, 0.5, 1)[0][0] + 20
     return strip
@@ -72,26 +81,30 @@ def labelled(
     from matplotlib import colormaps, font_manager
     from PIL import Image, ImageDraw, ImageFont
 
-    size = max(9, round(max(image.shape) / 80))
+    size = max(_LEAST_TEXT, round(max(image.shape) * _TEXT_SHARE))
     font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), size)
     canvas = Image.fromarray(image)
     pen = ImageDraw.Draw(canvas)
     colours = {k: tuple(round(255 * x) for x in colormaps["tab10"](k % 10)[2::-1]) for k in classes}
 
     def write(corner: tuple[float, float], text: str, label: int) -> float:
-        area = pen.textbbox(corner, text := " ".join(text.split()), font)
+        area = pen.textbbox(corner, text, font)
         pen.rectangle(area, fill=colours[label])
         pen.text(corner, text, "white", font)
         return area[2]
 
-    x = 2.0
+    left = 2.0
     for label in sorted(colours):
-        x = write((x, 0), names[label], label) + size / 2
+        left = write((left, 0), _one_line(names[label]), label) + size / 2
     rows = list(zip(boxes.tolist(), classes, notes, strict=True))[::-1]
     for box, label, words in rows:
-        texts = (" ".join(words[:count]) for count in range(len(words), 0, -1))
+        texts = (_one_line(" ".join(words[:count])) for count in range(len(words), 0, -1))
         if text := next((x for x in texts if font.getlength(x) <= box[2] - box[0]), None):
             write((box[0], max(0, box[1] - size - 2)), text, label)
     for box, label, _ in rows:
         pen.rectangle(box, outline=colours[label], width=max(1, size // 6))
     return np.asarray(canvas)
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.encode(errors="replace").decode().split())

@@ -5,7 +5,7 @@ import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,8 +17,8 @@ MAX_TEXT_BYTES = 2 * 2**30
 
 def first_free(path: Path) -> Path:
     """`path` if nothing is there, or else the first free one of a.1.json, a.2.json, ..."""
-    numbered = (path.with_name(f"{path.stem}.{k}{path.suffix}") if k else path for k in count())
-    return next(x for x in numbered if not os.path.lexists(x))
+    numbered = (path.with_name(f"{path.stem}.{number}{path.suffix}") for number in count(1))
+    return next(choice for choice in chain([path], numbered) if not os.path.lexists(choice))
 
 
 @contextmanager
@@ -46,7 +46,7 @@ def replacing(path: Path, keep_earlier: bool = False) -> Iterator[IO[bytes]]:
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as file:
-        file.write(text.encode())
+        file.write(text.encode(errors="backslashreplace"))
 
 
 def write_json(path: Path, content: Any) -> None:

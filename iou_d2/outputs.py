@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from filelock import FileLock, Timeout
 
@@ -22,19 +22,19 @@ RECORD = ".iou_d2_outputs"
 
 
 def digest(path: Path) -> str:
-    hashed = hashlib.sha256()
     with path.open("rb") as file:
-        while block := file.read(2**20):
-            hashed.update(block)
-    return hashed.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def recorded(folder: Path) -> list[list[str]]:
+    """Without lines that a crash cut short, or that are otherwise not ours."""
     rows = []
     with suppress(OSError):
         for line in (folder / RECORD).read_bytes().splitlines():
-            with suppress(ValueError):  # a line that a crash cut short
-                rows.append(json.loads(line))
+            with suppress(ValueError, RecursionError):
+                match json.loads(line):
+                    case [str(), str(), str()] as row:
+                        rows.append(row)
     return rows
 
 
@@ -89,7 +89,7 @@ class Outputs:
         """An earlier result that differs is kept under a numbered name, unless it is derived."""
         self.claim(path)
         hashed = hashlib.sha256(content).hexdigest()
-        if path.exists():
+        if os.path.lexists(path):
             if digest(path) == hashed:
                 return
             if keep_earlier:
@@ -98,6 +98,15 @@ class Outputs:
         with replacing(path, keep_earlier) as file:
             file.write(content)
             self._record(path, hashed)
+
+    @contextmanager
+    def writing(self, path: Path) -> Iterator[IO[bytes]]:
+        """For a derived file that is too large to hold in memory."""
+        self.claim(path)
+        with replacing(path) as file:
+            yield file
+            file.flush()
+            self._record(path, digest(Path(file.name)))
 
     def write_json(self, path: Path, content: Any) -> None:
         self.write(path, json.dumps(content).encode())

@@ -3,8 +3,9 @@
 import argparse
 from pathlib import Path
 
-from .console import raise_for_left_out
 from .run_arguments import add_run_arguments, add_threshold_argument, run_options
+
+_PICTURE_THRESH = 0.5  # more likely right than wrong
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,18 +20,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--picture-thresh",
         type=float,
         metavar="X",
-        help="the least score drawn (default: --score-thresh, or 0.5)",
+        help=f"the least score drawn (default: --score-thresh, or {_PICTURE_THRESH})",
     )
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..commands.predict import Prediction, find_inputs
+    from ..commands.predict import find_sources, predict
     from ..inference.predictor import Predictor
     from ..outputs import owning
 
-    paths = find_inputs(args.images)
+    sources = find_sources(args.images)
     predictor = Predictor(args.run_dir, score_thresh=args.score_thresh, **run_options(args))
-    drawn = next(x for x in (args.picture_thresh, args.score_thresh, 0.5) if x is not None)
+    picture_thresh = None
+    if args.pictures:
+        choices = args.picture_thresh, args.score_thresh, _PICTURE_THRESH
+        picture_thresh = next(choice for choice in choices if choice is not None)
     with owning(args.output):
-        job = Prediction(predictor, paths, args.output, drawn if args.pictures else None, args.yolo)
-        raise_for_left_out(job.run(), len(paths))
+        predict(predictor, sources, args.output, picture_thresh, args.yolo)
