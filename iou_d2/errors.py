@@ -17,4 +17,6 @@ def listing(items: Iterable[object], limit: int = 20) -> str:
 
 def nearest(word: str, choices: Iterable[str]) -> str:
     """A sentence that suggests the closest choice, or nothing."""
-    return "".join(f" Did you mean {x}?" for x in get_close_matches(word, list(choices), 1, 0.5))
+    return "".join(
+        f" Did you mean {choice}?" for choice in get_close_matches(word, list(choices), 1, 0.5)
+    )

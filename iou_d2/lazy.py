@@ -91,7 +91,11 @@ def build(cfg: DictConfig, key: str, **arguments: Any) -> Any:
 
 def timm_backbones(node: DictConfig) -> list[str]:
     """The dotted key of each, and a dot."""
-    return [key for key, x in branches(plain(node)) if "TimmBackbone" in str(x.get("_target_"))]
+    return [
+        key
+        for key, branch in branches(plain(node))
+        if "TimmBackbone" in str(branch.get("_target_"))
+    ]
 
 
 def without_downloads(node: DictConfig) -> dict[str, bool]:

@@ -47,9 +47,10 @@ def section(heading: str, advice: str, *parts: str) -> str:
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     cells = (
-        "".join(text("td", x if isinstance(x, str) else f"{x:.1f}") for x in row) for row in rows
+        "".join(text("td", cell if isinstance(cell, str) else f"{cell:.1f}") for cell in row)
+        for row in rows
     )
-    head = "".join(text("th", x) for x in headers)
+    head = "".join(text("th", header) for header in headers)
     return f"<table><tr>{head}</tr>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
 
 

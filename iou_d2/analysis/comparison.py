@@ -42,7 +42,10 @@ class Recipe:
         methods, *overrides = shlex.split(text) or [BASELINE]
         typed = registry.parse("" if methods == BASELINE else methods)
         names = registry.expand(typed, two_stage="roi_heads" in cfg.model, frozen="freeze" in typed)
-        return cls(tuple(f"{x}:{typed[x]}" if typed.get(x) else x for x in names), tuple(overrides))
+        return cls(
+            tuple(f"{name}:{typed[name]}" if typed.get(name) else name for name in names),
+            tuple(overrides),
+        )
 
     @property
     def name(self) -> str:
@@ -52,13 +55,13 @@ class Recipe:
     def training(self) -> "Recipe":
         """Without what only changes inference."""
         test_only = {name for name, method in METHODS.items() if method.test_only}
-        return replace(self, methods=tuple(x for x in self.methods if x not in test_only))
+        return replace(self, methods=tuple(word for word in self.methods if word not in test_only))
 
     def detector(self) -> "Recipe | None":
         """What to train first and freeze, if anything."""
         if "freeze" not in self.methods:
             return None
-        return Recipe(tuple(x for x in self.training().methods if not _is_attached(x)))
+        return Recipe(tuple(word for word in self.training().methods if not _is_attached(word)))
 
 
 def _is_attached(word: str) -> bool:
@@ -80,7 +83,9 @@ class Comparison:
 
     def __post_init__(self) -> None:
         self.outputs = Outputs(self.output, "compare")
-        self.outputs.claim(*(self.output / f"comparison.{x}" for x in ("md", "json", "png")))
+        self.outputs.claim(
+            *(self.output / f"comparison.{suffix}" for suffix in ("md", "json", "png"))
+        )
         self._digests: dict[str, str] = {}
 
     def recipes(self, texts: Sequence[str]) -> dict[str, Recipe]:
@@ -103,7 +108,9 @@ class Comparison:
 
     def _digest(self, recipe: Recipe, part: str) -> str:
         """Of the training data and first weights, or of the validation data, by their content."""
-        key = shlex.join(x for x in recipe.overrides if x.startswith(("data", "train.init")))
+        key = shlex.join(
+            word for word in recipe.overrides if word.startswith(("data", "train.init"))
+        )
         if key + part not in self._digests:
             cfg = load_config(
                 self.config_file, "", [*self.overrides, *shlex.split(key)], self.trust
@@ -137,7 +144,7 @@ class Comparison:
 
     def result(self, recipe: Recipe, seed: int) -> dict[str, float]:
         """The metrics, from an earlier call if there was one."""
-        made_from = ".".join(self._digest(recipe, x) for x in ("train", "val"))
+        made_from = ".".join(self._digest(recipe, split) for split in ("train", "val"))
         path = self.output / "results" / f"{recipe.name}.seed{seed}.{made_from}.json"
         if path.exists():
             return read_json(path)

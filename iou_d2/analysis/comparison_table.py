@@ -26,7 +26,10 @@ def compare(comparison: Comparison, texts: Sequence[str], seeds: Sequence[int]) 
     """Runs what is missing, writes comparison.md, .json and .png, and returns the table."""
     recipes = comparison.recipes(texts)
     # Seed by seed, so that an interrupted comparison has results for every set.
-    results = [{text: comparison.result(x, seed) for text, x in recipes.items()} for seed in seeds]
+    results = [
+        {text: comparison.result(recipe, seed) for text, recipe in recipes.items()}
+        for seed in seeds
+    ]
     rows = {
         text: {key: [by_set[text][f"bbox/{key}"] for by_set in results] for key in HEADLINE}
         | _timings(comparison, recipe, seeds[0])

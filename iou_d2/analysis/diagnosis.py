@@ -26,13 +26,17 @@ class Judged:
 
 def judge(record: dict, results: list[dict]) -> list[Judged]:
     """By falling score. Hits are matched first, so that no other detection takes their object."""
-    results = sorted(results, key=lambda x: -x["score"])
+    results = sorted(results, key=lambda result: -result["score"])
     objects = record["annotations"]
     if not (results and objects):
-        return [Judged(x, "false alarms", None) for x in results]
-    crowds = np.array([bool(x["iscrowd"]) for x in objects])
-    ious = rle.iou([x["bbox"] for x in results], [x["bbox"] for x in objects], crowds.tolist())
-    same = np.equal.outer([x["category_id"] for x in results], [x["category_id"] for x in objects])
+        return [Judged(result, "false alarms", None) for result in results]
+    crowds = np.array([bool(item["iscrowd"]) for item in objects])
+    ious = rle.iou(
+        [item["bbox"] for item in results], [item["bbox"] for item in objects], crowds.tolist()
+    )
+    same = np.equal.outer(
+        [item["category_id"] for item in results], [item["category_id"] for item in objects]
+    )
     free = ~crowds
     judged: dict[int, Judged] = {}
     for fault, allowed in [
@@ -46,8 +50,8 @@ def judge(record: dict, results: list[dict]) -> list[Judged]:
                 judged[k], free[best] = Judged(result, fault, objects[best]), False
     in_crowd = (same & crowds & (ious >= _FOUND)).any(1)
     return [
-        judged.get(k) or Judged(x, "false alarms", None)
-        for k, x in enumerate(results)
+        judged.get(k) or Judged(result, "false alarms", None)
+        for k, result in enumerate(results)
         if k in judged or not in_crowd[k]
     ]
 
@@ -55,9 +59,9 @@ def judge(record: dict, results: list[dict]) -> list[Judged]:
 class Diagnosis:
     def __init__(self, dataset: Dataset, results: list[list[dict]]) -> None:
         self.dataset, self.ap = dataset, score(dataset, results).summary()["AP"]
-        self.judged = [judge(*x) for x in zip(dataset.records, results, strict=True)]
-        scores = np.array([x.result["score"] for image in self.judged for x in image])
-        hits = np.array([not x.fault for image in self.judged for x in image], bool)
+        self.judged = [judge(*pair) for pair in zip(dataset.records, results, strict=True)]
+        scores = np.array([judged.result["score"] for image in self.judged for judged in image])
+        hits = np.array([not judged.fault for image in self.judged for judged in image], bool)
         order = np.argsort(-scores, kind="stable")
         self.scores, found = scores[order], hits[order].cumsum()
         self.precision = found / np.arange(1, len(found) + 1)
@@ -69,31 +73,40 @@ class Diagnosis:
     def ap_lost(self) -> dict[str, float]:
         """What each cause gives back when they are mended in turn. With the AP, they make 100."""
 
-        def mended(x: Judged, step: int) -> list[dict]:
-            if x.target is None:
-                return [x.result] if step < 2 else []
-            if x.fault == "wrong classes" and step < 1:
-                return [x.result]
-            return [x.result | {key: x.target[key] for key in ("bbox", "category_id")}]
+        def mended(judged: Judged, step: int) -> list[dict]:
+            if judged.target is None:
+                return [judged.result] if step < 2 else []
+            if judged.fault == "wrong classes" and step < 1:
+                return [judged.result]
+            return [judged.result | {key: judged.target[key] for key in ("bbox", "category_id")}]
 
         steps = (
-            [[y for x in image for y in mended(x, step)] for image in self.judged]
+            [
+                [result for judged in image for result in mended(judged, step)]
+                for image in self.judged
+            ]
             for step in range(3)
         )
-        levels = [self.ap, *(score(self.dataset, x).summary()["AP"] for x in steps), 100.0]
+        levels = [
+            self.ap,
+            *(score(self.dataset, mended_results).summary()["AP"] for mended_results in steps),
+            100.0,
+        ]
         return dict(zip(CAUSES, np.diff(levels).tolist(), strict=True))
 
     def kept(self, index: int) -> list[Judged]:
-        return [x for x in self.judged[index] if x.result["score"] >= self.threshold]
+        return [judged for judged in self.judged[index] if judged.result["score"] >= self.threshold]
 
     def worst_images(self, count: int) -> list[tuple[int, int, int]]:
         """(position, objects missed, wrong detections) at the threshold, the worst first."""
         rows = []
         for k, record in enumerate(self.dataset.records):
-            hits = sum(not x.fault for x in self.kept(k))
-            objects = sum(not x["iscrowd"] for x in record["annotations"])
+            hits = sum(not judged.fault for judged in self.kept(k))
+            objects = sum(not item["iscrowd"] for item in record["annotations"])
             rows.append((k, objects - hits, len(self.kept(k)) - hits))
-        return sorted((x for x in rows if x[1] + x[2]), key=lambda x: -x[1] - x[2])[:count]
+        return sorted((row for row in rows if row[1] + row[2]), key=lambda row: -row[1] - row[2])[
+            :count
+        ]
 
     def _confusion(self) -> dict[str, Any]:
         """Rows are true classes and columns detected ones. The rarest share one."""
@@ -105,14 +118,14 @@ class Diagnosis:
         matrix = np.zeros((len(labels), len(labels)), int)
         for k, record in enumerate(self.dataset.records):
             matched = set()
-            for x in self.kept(k):
-                target = x.target if x.fault in ("", "wrong classes") else None
+            for judged in self.kept(k):
+                target = judged.target if judged.fault in ("", "wrong classes") else None
                 row = place.get(target["category_id"], -2) if target else -1
-                matrix[row, place.get(x.result["category_id"], -2)] += 1
+                matrix[row, place.get(judged.result["category_id"], -2)] += 1
                 matched.add(id(target))
-            for x in record["annotations"]:
-                matrix[place.get(x["category_id"], -2), -1] += not (
-                    x["iscrowd"] or id(x) in matched
+            for item in record["annotations"]:
+                matrix[place.get(item["category_id"], -2), -1] += not (
+                    item["iscrowd"] or id(item) in matched
                 )
         return {"labels": labels, "counts": matrix.tolist()}
 
@@ -120,8 +133,8 @@ class Diagnosis:
         grid = np.arange(1, 20) / 20
         last = np.searchsorted(-self.scores, -np.append(grid, self.threshold), "right") - 1
         precision, recall = (
-            np.where(last < 0, 0, 100 * np.append(x, 0)[last]).tolist()
-            for x in (self.precision, self.recall)
+            np.where(last < 0, 0, 100 * np.append(curve, 0)[last]).tolist()
+            for curve in (self.precision, self.recall)
         )
         return {
             "ap_lost": self.ap_lost(),

@@ -70,7 +70,7 @@ def dots(rows: list[str], panels: dict[str, list[list[float]]]) -> bytes:
 
 def matrix(data: dict) -> bytes:
     """Counts, shaded by their share of the row."""
-    counts, labels = np.array(data["counts"]), [x[:24] for x in data["labels"]]
+    counts, labels = np.array(data["counts"]), [label[:24] for label in data["labels"]]
     shares = counts / counts.sum(1, keepdims=True).clip(1)
     with canvas(file := io.BytesIO(), 5.6, 4.4) as figure:
         axes = figure.subplots()

@@ -197,12 +197,15 @@ def _worst_images(diagnosis: Diagnosis, levels: WhiteLevels | None) -> list[str]
     for index, missed, wrong in diagnosis.worst_images(_WORST_IMAGES):
         record = diagnosis.dataset[index]
         scale = _PICTURE_SIDE / max(record["height"], record["width"])
-        size = [max(1, round(scale * record[x])) for x in ("width", "height")]
+        size = [max(1, round(scale * record[side])) for side in ("width", "height")]
         picture = cv2.resize(
             read_image(record["file_name"], levels), size, interpolation=cv2.INTER_AREA
         )
-        drawn = [(x["bbox"], TRUTH) for x in record["annotations"]]
-        drawn += [(x.result["bbox"], BEFORE if x.fault else AFTER) for x in diagnosis.kept(index)]
+        drawn = [(item["bbox"], TRUTH) for item in record["annotations"]]
+        drawn += [
+            (judged.result["bbox"], BEFORE if judged.fault else AFTER)
+            for judged in diagnosis.kept(index)
+        ]
         for (x, y, width, height), colour in drawn:
             draw_boxes(picture, [[scale * v for v in (x, y, x + width, y + height)]], colour)
         cards.append(
@@ -233,7 +236,10 @@ def _parts(
     parts = [
         page.group(
             "verdict",
-            [*(page.text("p", x) for x in said["sentences"]), page.text("pre", said["command"])],
+            [
+                *(page.text("p", sentence) for sentence in said["sentences"]),
+                page.text("pre", said["command"]),
+            ],
         ),
         page.section(
             "Scores",

@@ -17,15 +17,15 @@ _AP_GAIN, _LOSS_FALL = 1.0, 0.03
 
 def progress(history: list[dict]) -> dict[str, Any]:
     """The loss curve and whether it had levelled off, from the lines of metrics.json."""
-    losses = [(x["iteration"] + 1, x["total_loss"]) for x in history if "total_loss" in x]
+    losses = [(row["iteration"] + 1, row["total_loss"]) for row in history if "total_loss" in row]
     if len(losses) < 4:
         return {}
     steps, values = zip(*losses, strict=True)
     quarter = len(values) // 4
     fall = 1 - mean(values[-quarter:]) / max(mean(values[-2 * quarter : -quarter]), 1e-9)
     evidence, converged = f"the loss fell by {fall:.0%} in the last quarter", fall < _LOSS_FALL
-    scored = [x for x in history if "bbox/AP" in x]
-    if earlier := [x["bbox/AP"] for x in scored if 0.5 <= x["iteration"] / steps[-1] <= 0.8]:
+    scored = [row for row in history if "bbox/AP" in row]
+    if earlier := [row["bbox/AP"] for row in scored if 0.5 <= row["iteration"] / steps[-1] <= 0.8]:
         gain = scored[-1]["bbox/AP"] - earlier[-1]
         evidence, converged = f"AP changed by {gain:+.1f} in the last quarter", gain < _AP_GAIN
     return {
@@ -38,7 +38,7 @@ def progress(history: list[dict]) -> dict[str, Any]:
 def verdict(numbers: dict[str, Any], cfg: DictConfig, run: Path) -> dict[str, Any]:
     lost, point = numbers["ap_lost"], numbers["suggested"]
     ranked = sorted(lost, key=lost.get, reverse=True)
-    shares = [f"{max(lost[x], 0):.1f} to {x}" for x in ranked]
+    shares = [f"{max(lost[cause], 0):.1f} to {cause}" for cause in ranked]
     sentences = [
         f"This model scores {numbers['metrics']['this model']['AP']:.1f} AP. Of the rest, it loses "
         f"{', '.join(shares[:-1])} and {shares[-1]}.",

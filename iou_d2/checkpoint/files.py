@@ -96,7 +96,7 @@ def read_weights(source: str) -> Weights:
 def write_weights(path: Path, weights: Weights, keep_earlier: bool = False) -> None:
     """Holds only tensors and built-in types. Detectron2 reads `model` from it as it is."""
     tensors = copy(weights.tensors)  # with a state dict's record of its layers' versions
-    tensors.update({name: x.cpu().contiguous() for name, x in tensors.items()})
+    tensors.update({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
     content = {
         "format_version": FORMAT_VERSION,
         "model": tensors,

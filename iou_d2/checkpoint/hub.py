@@ -21,7 +21,10 @@ class HubResNets(PathHandler):
     def _get_local_path(self, path: str, **_: Any) -> str:
         local = Path(get_cache_dir(), "iou_d2", f"{quote(path, safe='')}.pth")
         if not local.exists():
-            named = {f"backbone.bottom_up.{k}": x for k, x in read_weights(path).tensors.items()}
+            named = {
+                f"backbone.bottom_up.{k}": tensor
+                for k, tensor in read_weights(path).tensors.items()
+            }
             with replacing(local) as file:
                 torch.save({"model": named}, file)
         return str(local)

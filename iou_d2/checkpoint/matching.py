@@ -74,11 +74,15 @@ def load_weights(
         state | {k: v for k, v in tensors.items() if k in state and k not in unfit}
     )
     # A part that the file lacks altogether is named once, and a layer that does not fit by itself.
-    present = {".".join(x.split(".")[:k]) for x in state if x not in unfit for k in (1, 2, 3)}
+    present = {
+        ".".join(name.split(".")[:k]) for name in state if name not in unfit for k in (1, 2, 3)
+    }
     fresh: dict[str, str] = {}
     for name, cause in unfit.items():
         owners = (".".join(name.split(".")[:k]) for k in (1, 2, 3) if cause == "missing")
-        fresh[next((x for x in owners if x not in present), name.rpartition(".")[0])] = cause
+        fresh[
+            next((owner for owner in owners if owner not in present), name.rpartition(".")[0])
+        ] = cause
     if need == "backbone" and set(fresh.values()) == {"missing"} and weights.naming != "detectron2":
         logger.info(f"The backbone starts from {weights.source}, and the rest afresh")
     elif fresh:
@@ -90,7 +94,9 @@ def _is_needed(model: nn.Module, name: str, need: Need) -> bool:
     """`name` is a tensor's, or a config key."""
     name = name.removeprefix("model.")
     if need == "backbone":
-        return name.startswith(tuple(x for x in trunks(model) if x.startswith("backbone")))
+        return name.startswith(
+            tuple(trunk for trunk in trunks(model) if trunk.startswith("backbone"))
+        )
     return need == "all" or not name.startswith(tuple(getattr(model, "freeze_detector", ())))
 
 
@@ -134,8 +140,10 @@ def _rewired(trained: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
 def check_can_start_from_nothing(model: nn.Module) -> None:
     if getattr(model, "freeze_detector", None):
         raise UserError("freeze needs a trained detector in train.init_checkpoint")
-    resnets = (x for x in model.modules() if isinstance(x, ResNet))
-    if any(isinstance(module, FrozenBatchNorm2d) for x in resnets for module in x.modules()):
+    resnets = (module for module in model.modules() if isinstance(module, ResNet))
+    if any(
+        isinstance(module, FrozenBatchNorm2d) for resnet in resnets for module in resnet.modules()
+    ):
         raise UserError(
             "frozen norms cannot train from random weights. Set train.init_checkpoint, or use "
             "small/faster_rcnn_R_18_FPN_scratch.py"
@@ -150,11 +158,13 @@ def _named_as_in(model: nn.Module, weights: Weights, cfg: DictConfig) -> dict[st
             model.state_dict(), weights.tensors, c2_conversion=weights.naming == "caffe2"
         )
 
-    resnets = [(name, x) for name, x in model.named_modules() if isinstance(x, ResNet)]
+    resnets = [
+        (name, module) for name, module in model.named_modules() if isinstance(module, ResNet)
+    ]
     if not resnets:
         raise UserError(f"{weights.source} is a ResNet, but the model has none of Detectron2's")
     prefix, resnet = resnets[0]
-    if any(hasattr(x, "conv3") and x.conv1.stride != (1, 1) for x in resnet.modules()):
+    if any(hasattr(block, "conv3") and block.conv1.stride != (1, 1) for block in resnet.modules()):
         raise UserError(
             f"{weights.source} has its strides in the 3x3 layers: set the ResNet's "
             "stride_in_1x1=False"
@@ -165,4 +175,6 @@ def _named_as_in(model: nn.Module, weights: Weights, cfg: DictConfig) -> dict[st
     kernel = weights.tensors[stem] / torch.tensor(IMAGENET_STD)[:, None, None]
     kernel = kernel.flip(1) if cfg.model.input_format == "BGR" else kernel
     kernel = kernel * torch.tensor(plain(cfg.model.pixel_std))[:, None, None]
-    return {f"{prefix}.{name}": x for name, x in (weights.tensors | {stem: kernel}).items()}
+    return {
+        f"{prefix}.{name}": tensor for name, tensor in (weights.tensors | {stem: kernel}).items()
+    }

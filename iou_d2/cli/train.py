@@ -64,7 +64,9 @@ def _config(args: argparse.Namespace) -> Any:
     if not args.eval_only:
         return cfg
     path, beside = Path(args.config_file), RunFolder(Path(args.config_file).parent)
-    typed = any(x.startswith(("train.init_checkpoint=", "MODEL.WEIGHTS")) for x in args.overrides)
+    typed = any(
+        word.startswith(("train.init_checkpoint=", "MODEL.WEIGHTS")) for word in args.overrides
+    )
     is_a_run = is_saved_config(path) or bool(beside.weight_files())
     if args.resume:
         if (latest := RunFolder(cfg.train.output_dir).latest()) is None:
@@ -77,13 +79,16 @@ def _config(args: argparse.Namespace) -> Any:
 
 
 def _run_in_each_process(args: argparse.Namespace) -> int:
-    from ..engine.training import run_training
+    from ..engine.training import advising_after_interrupts, run_training
     from ..engine.validation import run_evaluation
 
     cfg = _config(args)
     if args.eval_only:
         run_evaluation(cfg)
-    elif run_training(cfg, args.resume) and cfg.train.report and "backbone" in cfg.model:
+        return 0
+    with advising_after_interrupts("To continue, run the same command with --resume."):
+        metrics = run_training(cfg, args.resume)
+    if metrics and cfg.train.report and "backbone" in cfg.model:
         from ..analysis.report import report_on_training
 
         report_on_training(cfg)

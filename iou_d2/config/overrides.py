@@ -15,7 +15,7 @@ from ..errors import UserError, nearest
 from ..lazy import as_literal, leaves, target_of
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
-# Fitting to the data checks these.
+# The plan checks these.
 _ANY_TYPE = (
     "train.ema",
     "train.epochs",
@@ -41,7 +41,7 @@ def split_pairs(words: Iterable[str]) -> tuple[dict[str, str], list[str]]:
 
 
 def apply_overrides(cfg: DictConfig, overrides: Iterable[str]) -> None:
-    """Also lists their keys in `cfg.overridden`, so that fitting to the data leaves them alone."""
+    """Also lists their keys in `cfg.overridden`, so that the plan leaves them alone."""
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
@@ -89,16 +89,20 @@ def _names(node: Any) -> list[str]:
         return [str(index) for index in range(len(node))]
     if not isinstance(node, DictConfig):
         return []
-    names, target = [str(key) for key in node], target_of(node)
-    calls = [
-        call
-        for x in (target, node.get("build"))  # `with_balance` passes the rest on to `build`
-        for call in ([vars(y).get("__init__") for y in x.__mro__] if isinstance(x, type) else [x])
-    ]
+    names, calls = [str(key) for key in node], []
+    for target in (target_of(node), node.get("build")):  # `with_balance` passes the rest to `build`
+        if isinstance(target, type):
+            calls += [vars(base).get("__init__") for base in target.__mro__]
+        else:
+            calls.append(target)
     for call in filter(inspect.isroutine, calls):
         parameters = inspect.signature(call).parameters.values()
-        names += [x.name for x in parameters if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)]
-        if all(x.kind != x.VAR_KEYWORD for x in parameters):
+        names += [
+            parameter.name
+            for parameter in parameters
+            if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        ]
+        if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters):
             break
     return names
 

@@ -71,7 +71,7 @@ def _use_checked_data(dataloader: Any) -> None:
 
 
 def _add_missing(node: DictConfig, defaults: DictConfig, key: Any) -> None:
-    default = defaults._get_node(key)  # with its references unresolved
+    ((_, default),) = defaults.items_ex(resolve=False, keys=[key])
     if key not in node.keys():  # noqa: SIM118, as `in` would resolve references
         node[key] = default
     elif isinstance(default, DictConfig) and isinstance(node[key], DictConfig):
@@ -90,9 +90,9 @@ def unread_keys(cfg: DictConfig) -> dict[str, str]:
     }
     names = [key for key, _ in leaves({k: plain(v) for k, v in known.items()})]
     references = re.findall(r"\$\{\.*([\w.]+)", str(tree))
-    read = [*names, "train.ddp", "train.hooks", *(x for x in references if "." in x)]
+    read = [*names, "train.ddp", "train.hooks", *(key for key in references if "." in key)]
     return {
         key: nearest(key, names)
         for key, _ in leaves({name: tree[name] for name in known})
-        if not any(f"{key}.".startswith(f"{x}.") for x in read)
+        if not any(f"{key}.".startswith(f"{prefix}.") for prefix in read)
     }

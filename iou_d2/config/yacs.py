@@ -90,9 +90,9 @@ def model_from_yacs(given: CfgNode) -> DictConfig:
             raise UserError(f"MODEL.{key} is {names[key]}, which is not registered. Use --import.")
         registered[key] = registry.get(names[key]) if names[key] else None
     own = [
-        {"key": k, "part": x}
-        for k, x in registered.items()
-        if x and not x.__module__.startswith("detectron2.")
+        {"key": k, "part": part}
+        for k, part in registered.items()
+        if part and not part.__module__.startswith("detectron2.")
     ]
     model = L(registered["META_ARCHITECTURE"])(
         backbone=L(d2.build_backbone)(cfg=_reading()),
@@ -122,7 +122,10 @@ def _add_rcnn_parts(cfg: DictConfig, yacs: CfgNode, registered: dict[str, Any]) 
     source, shapes = yacs.MODEL, output_shapes(cfg.model)
     counted = _reading(MODEL__ROI_HEADS__NUM_CLASSES="${model.roi_heads.num_classes}")
     levels = L("builtins.dict")(
-        **{k: L(ShapeSpec)(channels=x.channels, stride=x.stride) for k, x in shapes.items()}
+        **{
+            k: L(ShapeSpec)(channels=shape.channels, stride=shape.stride)
+            for k, shape in shapes.items()
+        }
     )
     heads = registered["ROI_HEADS.NAME"]
     cfg.model.update(
@@ -160,7 +163,7 @@ def _spell_out_box_parts(cfg: DictConfig, yacs: CfgNode, shapes: dict[str, Shape
     if box.POOLER_TYPE in POOLER_TYPES:
         heads.box_pooler = L(PyramidPooler)(
             output_size=side,
-            scales=[1 / shapes[x].stride for x in section.IN_FEATURES],
+            scales=[1 / shapes[name].stride for name in section.IN_FEATURES],
             sampling_ratio=box.POOLER_SAMPLING_RATIO,
             pooler_type=box.POOLER_TYPE,
         )
@@ -226,8 +229,10 @@ def _add_data(dataloader: DictConfig, yacs: CfgNode) -> None:
             "use_keypoint": keypoints
         }
         steps = [
-            L(type(x))(**{k: getattr(x, k) for k in signature(type(x)).parameters if k != "interp"})
-            for x in settings.pop("augmentations")
+            L(type(step))(
+                **{k: getattr(step, k) for k in signature(type(step)).parameters if k != "interp"}
+            )
+            for step in settings.pop("augmentations")
         ]
         loader.mapper.update(settings, augmentations=steps, image_format="${model.input_format}")
         loader.dataset.names = list(names)

@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, count, islice
-from typing import Any
+from itertools import chain, count, cycle, islice
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from detectron2.data import DatasetFromList
 from detectron2.utils import comm
 from torch.utils.data import DataLoader
@@ -36,20 +37,34 @@ def derive_seed(*parts: int) -> int:
     return int(np.random.SeedSequence(parts).generate_state(1)[0])
 
 
-class _SeededMapping:
-    """Maps (index, seed, companions) to a model's input, whichever process does the work."""
+class _Sample(NamedTuple):
+    index: int  # type: ignore[assignment]
+    seed: int
+    companions: list[int]  # the other images of its mosaic
 
-    def __init__(self, records: Any, mapper: Callable[[dict], dict]) -> None:
-        self.records = records
-        self.mapper = mapper
 
-    def __getitem__(self, key: tuple[int, int, list[int]]) -> dict | UserError:
-        index, seed, companions = key
-        record = self.records[index]
-        if companions:
-            record = record | {"companions": [self.records[k] for k in companions]}
-        np.random.seed(seed)
-        random.seed(seed)
+@dataclass
+class _SeededBatches:
+    """Makes the same batch from its samples, whichever process does the work."""
+
+    records: Any
+    mapper: Callable[[dict], dict]
+    collate_fn: Callable[[list[dict]], list[dict]]
+
+    def __getitem__(self, samples: list[_Sample]) -> list[dict | UserError]:
+        results = list(map(self._mapped, samples))
+        inputs = [result for result in results if not isinstance(result, UserError | None)]
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(samples[0].seed)
+            inputs = inputs and self.collate_fn(inputs)
+        return [*inputs, *(result for result in results if isinstance(result, UserError))]
+
+    def _mapped(self, sample: _Sample) -> dict | UserError | None:
+        record = self.records[sample.index]
+        if sample.companions:
+            record = record | {"companions": [self.records[k] for k in sample.companions]}
+        np.random.seed(sample.seed)
+        random.seed(sample.seed)
         return attempt(self.mapper, record)
 
 
@@ -92,28 +107,25 @@ def _grouped(indices: Iterable[int], groups: list[bool], batch_size: int) -> Ite
 
 
 def _with_recent(
-    batches: Iterable[list[int]], records: Sequence[dict]
+    batches: Iterable[list[int]], records: Sequence[dict], workers: int
 ) -> Iterator[tuple[list[int], deque[int]]]:
-    """Each batch, and the images that a mosaic's cache should still hold."""
+    """Each batch, and the images that the cache of the worker who gets it should still hold."""
     sizes = [3 * _pixels(record) / mosaics_from(record) for record in records]
-    recent: deque[int] = deque()
-    held = 0.0
-    for batch in batches:
+    windows: list[deque[int]] = [deque() for _ in range(max(workers, 1))]
+    for batch, recent in zip(batches, cycle(windows), strict=False):
         recent.extend(batch)
-        held += sum(sizes[index] for index in batch)
+        held = sum(sizes[index] for index in recent)
         while len(recent) > len(batch) and (len(recent) > WINDOW or held > WINDOW_BYTES):
             held -= sizes[recent.popleft()]
         yield batch, recent
 
 
-def _key(
-    index: int, seed: int, recent: Sequence[int], weights: np.ndarray | None
-) -> tuple[int, int, list[int]]:
+def _sample(index: int, seed: int, recent: Sequence[int], weights: np.ndarray | None) -> _Sample:
     """With `weights`, three of the `recent` images go with this one into a mosaic."""
     if weights is None:
-        return index, seed, []
-    odds = weights[list(recent)]
-    return index, seed, np.random.default_rng(seed).choice(recent, 3, p=odds / odds.sum()).tolist()
+        return _Sample(index, seed, [])
+    odds, rng = weights[list(recent)], np.random.default_rng(seed)
+    return _Sample(index, seed, rng.choice(recent, 3, p=odds / odds.sum()).tolist())
 
 
 def _leave_signals_to_the_trainer(_: int) -> None:
@@ -133,6 +145,7 @@ class TrainLoader:
 
     Args:
         sampler: an endless stream of this process's indices, as Detectron2's samplers give.
+        collate_fn: finishes each batch, in the worker.
         start_iter: the step of the first batch.
 
     Attributes:
@@ -146,6 +159,8 @@ class TrainLoader:
     sampler: Iterable[int] | None = None
     aspect_ratio_grouping: bool = True
     num_workers: int = 0
+    collate_fn: Callable[[list[dict]], list[dict]] = list
+    pin_memory: bool = False
     start_iter: int = 0
 
     def __post_init__(self) -> None:
@@ -169,17 +184,21 @@ class TrainLoader:
         if weights is not None:
             indices = (index for index in indices for _ in range(mosaics_from(records[index])))
         wide = [self.aspect_ratio_grouping and one["width"] > one["height"] for one in records]
-        batches = _with_recent(_grouped(indices, wide, self.total_batch_size // processes), records)
+        batches = _with_recent(
+            _grouped(indices, wide, self.total_batch_size // processes), records, self.num_workers
+        )
         keys = (
             [
-                _key(index, derive_seed(seed, step, rank, k), recent, weights)
+                _sample(index, derive_seed(seed, step, rank, k), recent, weights)
                 for k, index in enumerate(batch)
             ]
             for step, (batch, recent) in islice(enumerate(batches), self.start_iter, None)
         )
         loader: Iterable[list] = DataLoader(
-            _SeededMapping(DatasetFromList(records, copy=False), self.mapper),  # type: ignore[arg-type]
-            batch_sampler=keys,
+            _SeededBatches(DatasetFromList(records, copy=False), self.mapper, self.collate_fn),  # type: ignore[arg-type]
+            sampler=keys,
+            batch_size=None,
+            pin_memory=self.pin_memory,
             num_workers=self.num_workers,
             collate_fn=list,
             worker_init_fn=_leave_signals_to_the_trainer,
@@ -217,9 +236,10 @@ class TestLoader:
 def _usable(inputs: Iterable, failures: set[str], total: int) -> Iterator[dict]:
     """Names each image that fails, once. A mapper may also return None, as in Detectron2."""
     for item in inputs:
+        if item is None:
+            continue
         if not isinstance(item, UserError):
-            if item is not None:
-                yield item
+            yield item
         elif str(item) not in failures:
             failures.add(str(item))
             # What half of the images have is a fault of the settings.

@@ -13,15 +13,17 @@ class WeightAverage:
 
     def __init__(self, model: nn.Module, decay: float) -> None:
         self.decay = decay
-        self.weights = {k: x.detach() for k, x in model.named_parameters() if x.requires_grad}
-        self.means = [x.clone() for x in self.weights.values()]
+        self.weights = {
+            k: weight.detach() for k, weight in model.named_parameters() if weight.requires_grad
+        }
+        self.means = [weight.clone() for weight in self.weights.values()]
 
     def update(self, steps_done: int) -> None:
         decay = min(self.decay, steps_done / (steps_done + 10))
         get_ema_multi_avg_fn(decay)(self.means, list(self.weights.values()), steps_done)
 
     def latest(self) -> dict[str, Tensor]:
-        return {name: x.to("cpu", copy=True) for name, x in self.weights.items()}
+        return {name: weight.to("cpu", copy=True) for name, weight in self.weights.items()}
 
     @contextmanager
     def applied(self) -> Iterator[None]:

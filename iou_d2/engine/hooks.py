@@ -129,7 +129,7 @@ class EvalAndCheckpoint(HookBase):
                 for path in outdated:
                     path.unlink(missing_ok=True)
         if self.trainer.stop_requested:
-            logger.info(f"Saved after step {steps_done}. Continue with --resume.")
+            logger.info(f"Saved after step {steps_done}.")
             raise KeyboardInterrupt
 
     def _finish(self, steps_done: int) -> None:

@@ -35,7 +35,7 @@ def launch(job: Callable[[], int], cluster: Cluster) -> int:
     """Runs `job`, which must be picklable, in every process. Returns an exit status."""
     if _under_torchrun():
         count = int(os.environ["LOCAL_WORLD_SIZE"])
-        machines, rank = (int(os.environ[x]) // count for x in ("WORLD_SIZE", "RANK"))
+        machines, rank = (int(os.environ[name]) // count for name in ("WORLD_SIZE", "RANK"))
         cluster = Cluster(count, machines, rank, "env://", cluster.on_gpu)
         return _join(int(os.environ["LOCAL_RANK"]), job, cluster)
     count = cluster.per_machine

@@ -11,6 +11,7 @@ from detectron2.utils import comm
 
 from ..checkpoint.files import Weights, read_weights
 from ..config.saving import is_saved_config
+from ..config.yaml_files import read_as_data
 from ..errors import UserError
 from ..files import write_text
 from ..outputs import owning
@@ -42,7 +43,7 @@ class RunFolder:
         """What is here under the names that a training or an evaluation writes."""
         return [
             *self.weight_files(),
-            *(x for x in (self.results, self.metrics, self.config) if x.exists()),
+            *(path for path in (self.results, self.metrics, self.config) if path.exists()),
         ]
 
     def latest(self) -> Weights | None:
@@ -55,7 +56,11 @@ class RunFolder:
                     f"{checkpoint.source} was not written by iou_d2 and cannot be resumed. Give it "
                     "as train.init_checkpoint, with another train.output_dir."
                 )
-        return max(checkpoints, key=lambda x: (x.training or {})["steps_done"], default=None)
+        return max(
+            checkpoints,
+            key=lambda checkpoint: (checkpoint.training or {})["steps_done"],
+            default=None,
+        )
 
     def resume_point(self, resume: bool) -> Weights | None:
         """Raises unless a training may write here."""
@@ -76,7 +81,7 @@ class RunFolder:
         return None
 
     def _is_training(self) -> bool:
-        return is_saved_config(self.config) and b"\nevaluated: true" not in self.config.read_bytes()
+        return is_saved_config(self.config) and not read_as_data(self.config).get("evaluated")
 
     def _has_foreign_config(self) -> bool:
         return self.config.exists() and not is_saved_config(self.config)
@@ -85,11 +90,12 @@ class RunFolder:
         """This folder or, if a job has used it, the first free one of eval_1, eval_2, ... in it."""
         if not self.taken():
             return self
-        return RunFolder(next(x for k in count(1) if not (x := self.path / f"eval_{k}").exists()))
+        paths = (self.path / f"eval_{k}" for k in count(1))
+        return RunFolder(next(path for path in paths if not path.exists()))
 
     def rewind_metrics(self, steps_done: int) -> None:
         """Drops the lines of steps that will be run again, and any line cut short."""
-        lines = (json.dumps(x) + "\n" for x in self.history() if x["iteration"] < steps_done)
+        lines = (json.dumps(row) + "\n" for row in self.history() if row["iteration"] < steps_done)
         write_text(self.metrics, "".join(lines))
 
     def history(self) -> list[dict]:

@@ -1,6 +1,8 @@
 """Reads a job's data and starting weights, and finishes its config. Nothing writes to it later."""
 
 import logging
+import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +20,7 @@ from ..data.sources import Splits, given_classes, prepared, white_levels
 from ..devices import choose_device
 from ..errors import UserError
 from ..lazy import as_literal, plain, target_of
-from ..planning import Choice, Plan, apply_plan, classes_choice, make_plan, measure
+from ..planning import Choice, Hardware, Plan, apply_plan, classes_choice, make_plan, measure
 from ..planning.symmetries import symmetry_users
 from ..planning.symmetry_probe import Effect, probe
 from . import builders
@@ -95,8 +97,7 @@ def set_up_training(
         everything = prepared(train, classes, levels)
         effects = None if earlier else _probe_symmetries(cfg, everything, weights)
         measurements = measure(everything, val, effects)
-    device = choose_device(cfg.train.device)
-    plan = [*facts, *make_plan(cfg, measurements, device, resuming=bool(earlier))]
+    plan = [*facts, *make_plan(cfg, measurements, _hardware(cfg), resuming=bool(earlier))]
     apply_plan(cfg, plan)
 
     if train:
@@ -111,6 +112,13 @@ def set_up_training(
 
 def needed_weights(cfg: DictConfig) -> Need:
     return "detector" if cfg.model.get("freeze_detector") else "backbone"
+
+
+def _hardware(cfg: DictConfig) -> Hardware:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    # Every process must make the same plan, whatever its machine.
+    cores = min(comm.all_gather(max(1, cores // comm.get_local_size())))
+    return Hardware(choose_device(cfg.train.device), comm.get_world_size(), cores)
 
 
 def _carried_over(cfg: DictConfig, earlier: DictConfig | None) -> Choice:

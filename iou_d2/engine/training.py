@@ -3,9 +3,12 @@
 import io
 import logging
 import pickle
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +29,7 @@ from ..errors import UserError, listing
 from ..files import write_text
 from ..inference.opening import build_settings
 from ..lazy import build, differences, plain
-from ..modeling import views
+from ..modeling import Zoom, views
 from ..planning.choices import plan_text
 from . import builders
 from .averaging import WeightAverage
@@ -103,7 +106,19 @@ def run_training(cfg: DictConfig, resume: bool = False) -> dict[str, float]:
 def train_once(cfg: DictConfig) -> dict[str, float] | None:
     """Trains or resumes, unless the run's folder holds its final weights already."""
     folder = RunFolder(cfg.train.output_dir)
-    return None if folder.final.exists() else run_training(cfg, resume=bool(folder.weight_files()))
+    if folder.final.exists():
+        return None
+    with advising_after_interrupts("To continue, run the same command again."):
+        return run_training(cfg, resume=bool(folder.weight_files()))
+
+
+@contextmanager
+def advising_after_interrupts(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        logger.info(advice)
+        raise
 
 
 def _evaluation_hook(
@@ -140,6 +155,9 @@ def build_trainer(
     loader = builders.build_loader(cfg, "train", dataset)
     if isinstance(loader, TrainLoader):
         loader.start_iter = start
+        loader.pin_memory = loader.pin_memory or next(model.parameters()).is_cuda
+        if dataset and loader.collate_fn is list:
+            loader.collate_fn = _zoom_collation(model, dataset)
     else:  # it would start over with the same random numbers in every process
         np.random.seed([cfg.train.seed, start, comm.get_rank()])
     torch.backends.cudnn.benchmark = cfg.train.cudnn_benchmark
@@ -154,6 +172,23 @@ def build_trainer(
         clip_grad_norm=cfg.train.clip_grad_norm,
         average=WeightAverage(model, decay) if decay else None,
         ddp=plain(cfg.train.ddp),
+    )
+
+
+def _zoom_collation(model: Any, dataset: Dataset) -> Callable[[list[dict]], list[dict]]:
+    """Cuts zoom's crops in the loader, so that no full-size image leaves a worker."""
+    zoom = getattr(model, "zoom", None)
+    if not isinstance(zoom, Zoom) or not any(weight.requires_grad for weight in zoom.parameters()):
+        return list
+    cropper = zoom.cropper
+    if getattr(model, "freeze_detector", ["zoom"]) == ["zoom"]:  # nothing else sees an image
+        cropper = replace(cropper, replaced=("original_image", "image"))
+    counts = dataset.class_counts()
+    return partial(
+        cropper,
+        class_counts=torch.tensor(
+            [counts[k] for k in range(len(dataset.categories))], dtype=torch.float32
+        ),
     )
 
 

@@ -68,33 +68,35 @@ class CocoScorer(DatasetEvaluator):
     def scorable(self, masks: bool, keypoints: bool) -> list[str]:
         """The tasks for a model with these outputs. Raises if the data does not allow one."""
         objects, tasks = self.dataset.objects(), ["bbox"]
-        if masks and any("segmentation" in x for x in objects):
+        if masks and any("segmentation" in item for item in objects):
             self.dataset.require("segmentation", "scoring masks")
             tasks.append("segm")
-        everything = [x for record in self.dataset.records for x in record["annotations"]]
-        if keypoints and all("keypoints" in x for x in everything):
+        everything = [item for record in self.dataset.records for item in record["annotations"]]
+        if keypoints and all("keypoints" in item for item in everything):
             if (count := len(objects[0]["keypoints"]) // 3) != len(self.sigmas or range(17)):
                 raise UserError(
                     f"dataloader.evaluator.kpt_oks_sigmas needs {count} values, one a keypoint"
                 )
             tasks.append("keypoints")
-        return [x for x in tasks if x in (self.tasks or tasks)]
+        return [task for task in tasks if task in (self.tasks or tasks)]
 
     def evaluate(self) -> dict[str, dict[str, float]]:
         """An image that was never processed counts as one without detections."""
-        found = dict(chain.from_iterable(x.items() for x in comm.gather(self.found)))
+        found = dict(chain.from_iterable(share.items() for share in comm.gather(self.found)))
         if not comm.is_main_process():
             return {}
         dataset = self.dataset
-        by_record = [found.pop((x["file_name"], x["image_id"]), []) for x in dataset.records]
+        by_record = [
+            found.pop((record["file_name"], record["image_id"]), []) for record in dataset.records
+        ]
         if found:
             raise UserError(f"{next(iter(found))[0]} was run, but is not in {dataset.source}")
         results = [
-            identified(x, record["image_id"], str(record["name"]), dataset.categories)
+            identified(result, record["image_id"], str(record["name"]), dataset.categories)
             for record, rows in zip(dataset.records, by_record, strict=True)
-            for x in rows
+            for result in rows
         ]
-        self.results = [x for x in results if x["category_id"] is not None]
+        self.results = [result for result in results if result["category_id"] is not None]
         first = results[0] if results else {}
         return {
             task: score(dataset, by_record, task, self.sigmas, self.max_dets_per_image).summary(

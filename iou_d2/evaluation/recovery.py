@@ -59,4 +59,4 @@ class RecoveryScorer(DatasetEvaluator):
             "IoU_refined": after,
             "improved": (after > before).float(),
         }
-        return {"recovery": {name: x.mean().item() for name, x in figures.items()}}
+        return {"recovery": {name: values.mean().item() for name, values in figures.items()}}

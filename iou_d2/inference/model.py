@@ -15,7 +15,7 @@ from ..modeling import views
 from ..modeling.boxes import clip, extent, is_valid, rows_where
 from ..modeling.meta_arch.detector import Detector
 from ..modeling.subclasses import overridden
-from ..modeling.zoom.zoom import original_image
+from ..modeling.zoom.cropping import original_image
 from . import tiling
 
 # An image has filled its limit if detections above this score take this share of it. Removing

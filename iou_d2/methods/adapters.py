@@ -23,7 +23,7 @@ _OURS: dict[type, type] = {
 
 def adopt_model(model: DictConfig) -> None:
     """Swaps ours in for Detectron2's own classes, with the same weights and results."""
-    if not any(calls(model, x) for x in (GeneralizedRCNN, RetinaNet, m.BoxRefiner)):
+    if not any(calls(model, kind) for kind in (GeneralizedRCNN, RetinaNet, m.BoxRefiner)):
         raise UserError(f"model is {name_of(model)}, but must be a GeneralizedRCNN or a RetinaNet")
     heads = slots_of(model)
     if target_of(heads) is CascadeROIHeads:

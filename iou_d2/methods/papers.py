@@ -65,7 +65,7 @@ def cascade(cfg: DictConfig, stages: int | None) -> None:
         transform.weights = [weight * (k + 1) for weight in transform.weights]
         # 0.5, 0.6, 0.7 and 0.75 in the paper.
         rise = 0.1 * min(k, 2) + 0.05 * max(k - 2, 0)
-        matcher.thresholds = [round(x + rise, 4) for x in matcher.thresholds]
+        matcher.thresholds = [round(threshold + rise, 4) for threshold in matcher.thresholds]
     heads.test_stage = None
     share_test_settings(heads.box_predictors)
 
@@ -168,7 +168,9 @@ def _iou_head(cfg: DictConfig) -> None:
     host.iou_branch = L(m.IoUBranch)(
         in_features=features,
         pooler=L(m.PyramidPooler)(
-            output_size=7, scales=[1 / shapes[x].stride for x in features], pooler_type="PrRoIPool"
+            output_size=7,
+            scales=[1 / shapes[name].stride for name in features],
+            pooler_type="PrRoIPool",
         ),
         head=L(m.IoUHead)(
             input_shape=L(ShapeSpec)(

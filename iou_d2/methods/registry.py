@@ -74,7 +74,7 @@ def parse(methods: str | Iterable[str]) -> dict[str, int | None]:
         if colon and not (
             METHODS[name].takes_number and count in map(str, range(1, MAX_NUMBER + 1))
         ):
-            takers = ", ".join(x.name for x in METHODS.values() if x.takes_number)
+            takers = ", ".join(entry.name for entry in METHODS.values() if entry.takes_number)
             raise UserError(f"{word!r}: only {takers} takes a number, from 1 to {MAX_NUMBER}")
         number = int(count) if colon else None
         if parsed.setdefault(name, number) != number:
@@ -90,7 +90,7 @@ def expand(names: Iterable[str], *, two_stage: bool, frozen: bool) -> list[str]:
         if method.edit is None:
             # A frozen box head must keep the pooling that it was trained with.
             members = set(method.needs) - ({"prroi_pool"} if frozen else set())
-            pending += [x for x in members if two_stage or not METHODS[x].two_stage_only]
+            pending += [name for name in members if two_stage or not METHODS[name].two_stage_only]
         elif method.two_stage_only and not two_stage:
             raise UserError(
                 f"{method.name} works on the ROI heads of an R-CNN, and this model has none"
@@ -98,15 +98,17 @@ def expand(names: Iterable[str], *, two_stage: bool, frozen: bool) -> list[str]:
         else:
             chosen.add(method.name)
             pending += method.needs
-    return sorted((x for x in METHODS if x in chosen), key=lambda name: name == "freeze")
+    return sorted((name for name in METHODS if name in chosen), key=lambda name: name == "freeze")
 
 
 def apply_methods(cfg: DictConfig, methods: str | Iterable[str]) -> None:
     """Edits a whole LazyConfig. `freeze` is told the parts that the other methods add."""
     typed = parse(methods)
     frozen = "freeze" in typed or bool(cfg.model.get("freeze_detector"))
-    chosen = [METHODS[x] for x in expand(typed, two_stage="roi_heads" in cfg.model, frozen=frozen)]
-    parts = sorted({x.part for x in chosen if x.part and not x.test_only})
+    chosen = [
+        METHODS[name] for name in expand(typed, two_stage="roi_heads" in cfg.model, frozen=frozen)
+    ]
+    parts = sorted({entry.part for entry in chosen if entry.part and not entry.test_only})
     for method in chosen:
         assert method.edit is not None
         extra: list[Any] = []
@@ -122,7 +124,7 @@ def apply_methods(cfg: DictConfig, methods: str | Iterable[str]) -> None:
 
 def describe() -> str:
     lines = []
-    for method in sorted(METHODS.values(), key=lambda x: x.edit is not None):
+    for method in sorted(METHODS.values(), key=lambda entry: entry.edit is not None):
         parts = "" if method.edit else f" = {' + '.join(method.needs)}"
         limit = " (R-CNN only)" if method.two_stage_only else ""
         lines.append(f"{method.name:<14}{method.description}{parts}{limit}")

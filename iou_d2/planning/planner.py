@@ -4,14 +4,16 @@ import math
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from functools import partial
+from typing import Any
 
 import numpy as np
-import torch
 from omegaconf import DictConfig, OmegaConf
 
+from ..data import TrainLoader
 from ..errors import UserError
+from ..lazy import calls
 from ..modeling.views import USUAL_LIMIT, limits_among
-from .budgets import Budget, budget_for
+from .budgets import Budget, Hardware, budget_for
 from .choices import Choice, Plan, apply_plan, untyped
 from .mapper import choose_targets
 from .measurements import Measurements
@@ -20,21 +22,26 @@ from .symmetries import choose_symmetries
 
 _EPOCHS = 60  # by default, within the budget's steps
 _EVALUATIONS = 20  # in a run that may stop early
+_MAX_WORKERS = 8  # each keeps up to a GiB of images
+_BATCH = "dataloader.train.total_batch_size"
 
 
 def make_plan(
-    cfg: DictConfig, data: Measurements | None, device: torch.device, resuming: bool = False
+    cfg: DictConfig, data: Measurements | None, hardware: Hardware, resuming: bool = False
 ) -> Plan:
     """Reads no file and changes nothing. `data` is None for a loader of the user's own.
 
     A run that is `resuming` keeps the symmetries that it began with.
     """
-    budget, draft, plan = budget_for(device), deepcopy(cfg), []
+    budget, draft, plan = budget_for(hardware.device), deepcopy(cfg), []
+    # Several processes get through as many images in fewer steps.
+    least, most = budget.steps
+    budget = budget._replace(steps=(least, max(least, most // hardware.processes)))
     rules: list[Callable[[DictConfig], Iterator[Choice]]] = []
     if data is not None:
         rules = [
             partial(choose_targets, data=data),
-            partial(_choose_batch, device=device, budget=budget),
+            partial(_choose_batch, hardware=hardware, budget=budget),
             partial(choose_image_size, data=data, budget=budget),
             partial(choose_levels, data=data),
             partial(_choose_limits, data=data),
@@ -49,17 +56,32 @@ def make_plan(
     return plan
 
 
-def _choose_batch(cfg: DictConfig, device: torch.device, budget: Budget) -> Iterator[Choice]:
-    """The configs themselves are written for a CPU."""
-    if device.type == "cpu" or "auto" not in (cfg.train.image_size, cfg.train.epochs):
+def _choose_batch(cfg: DictConfig, hardware: Hardware, budget: Budget) -> Iterator[Choice]:
+    """The configs themselves are written for one process, and the default one for a CPU."""
+    loader, processes = cfg.dataloader.train, hardware.processes
+    if not calls(loader, TrainLoader):
         return
-    settings = {
-        "dataloader.train.total_batch_size": budget.batch,
-        "dataloader.train.num_workers": budget.workers,
-    }
-    if OmegaConf.select(cfg, "dataloader.train.mapper.mosaic"):
-        settings["dataloader.train.mapper.mosaic.size"] = budget.mosaic
-    yield Choice(untyped(cfg, settings), f"The batch and the loader are set for {device.type}")
+    is_automatic = "auto" in (cfg.train.image_size, cfg.train.epochs)
+    if is_automatic and _BATCH not in cfg.overridden:
+        settings: dict[str, Any] = {_BATCH: budget.batch * processes}
+        if processes > 1 and "lr" in cfg.optimizer:  # the usual rule for Adam and its kin
+            settings["optimizer.lr"] = cfg.optimizer.lr * math.sqrt(processes)
+        if settings[_BATCH] != loader.total_batch_size:
+            reason = (
+                f"Each of {processes} {hardware.device.type} processes takes {budget.batch} images"
+            )
+            yield Choice(untyped(cfg, settings), reason)
+    if spare := -loader.total_batch_size % processes:
+        batch = loader.total_batch_size + spare
+        yield Choice({_BATCH: batch}, f"A batch has {batch} images, for {processes} equal shares")
+    if hardware.device.type == "cpu":
+        return
+    if is_automatic and loader.mapper.get("mosaic"):
+        yield Choice(untyped(cfg, {"dataloader.train.mapper.mosaic.size": budget.mosaic}))
+    if not loader.get("num_workers"):
+        workers = int(np.clip(hardware.cores - 1, 1, _MAX_WORKERS))
+        if settings := untyped(cfg, {"dataloader.train.num_workers": workers}):
+            yield Choice(settings, f"{workers} workers load the batches, on {hardware.cores} cores")
 
 
 def _choose_limits(cfg: DictConfig, data: Measurements) -> Iterator[Choice]:

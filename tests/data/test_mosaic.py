@@ -75,7 +75,10 @@ def test_a_rare_class_is_drawn_more_often_than_its_share(tmp_path):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_resumed_loader_makes_the_same_mosaics(tmp_path, workers):
     records = painted(tmp_path, 9, 30)
-    wanted, got = batches(records, 8)[10:], batches(records, 3, start=5, workers=workers)
+    wanted, got = (
+        batches(records, 8, workers=workers)[10:],
+        batches(records, 3, start=5, workers=workers),
+    )
     assert all(torch.equal(a["image"], b["image"]) for a, b in zip(wanted, got, strict=True))
 
 

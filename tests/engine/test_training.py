@@ -8,7 +8,9 @@ import torch
 from torch.testing import assert_close
 
 from iou_d2.cli.main import main
-from iou_d2.config import load_config, save_config
+from iou_d2.config import build, load_config, save_config
+from iou_d2.engine.setup import set_up_training
+from iou_d2.engine.training import build_trainer
 from tests.support import runs
 from tests.support.commands import ALL, evaluate
 from tests.support.models import tiny_config
@@ -217,3 +219,15 @@ def test_a_loss_that_explodes_but_stays_finite_is_an_error(train, tmp_path, caps
     assert "diverged at step 2" in error
     assert "e+" in error
     assert "optimizer.lr" in error
+
+
+@pytest.mark.parametrize("methods", ["zoom", "zoom,freeze"])
+def test_no_full_size_image_leaves_the_loader(shapes, methods):
+    cfg = tiny_config(methods=methods)
+    cfg.data.train_json, cfg.train.init_checkpoint = str(shapes / "train.json"), ""
+    cfg.dataloader.train.mapper.augmentations[0].short_edge_length = [32]
+    data = set_up_training(cfg).splits.train
+    batch = next(iter(build_trainer(cfg, build(cfg, "model"), data, 0).data_loader))
+    images = {value.shape for item in batch for value in item.values() if torch.is_tensor(value)}
+    assert images == ({(3, 32, 32)} if methods == "zoom" else set())
+    assert sum(len(item["zoom_crops"][0]) for item in batch) == 4 * len(batch)

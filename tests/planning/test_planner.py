@@ -4,14 +4,14 @@ import torch
 from omegaconf import OmegaConf
 
 from iou_d2.config import build, load_config
-from iou_d2.planning import apply_plan, make_plan, measure
+from iou_d2.planning import Hardware, apply_plan, make_plan, measure
 from tests.support import runs
 from tests.support.annotations import dataset_of
 
 
 def planned(dataset, *overrides, device="cpu"):
     cfg = load_config("auto.py", "", overrides)
-    plan = make_plan(cfg, measure(dataset), torch.device(device))
+    plan = make_plan(cfg, measure(dataset), Hardware(torch.device(device)))
     apply_plan(cfg, plan)
     return cfg, "\n".join(choice.reason for choice in plan)
 
@@ -59,11 +59,23 @@ def test_planning_changes_nothing_and_keeps_what_was_typed():
     typed = ["train.max_iter=7", "dataloader.train.total_batch_size=3", "train.image_size=96"]
     cfg = load_config("auto.py", "", typed)
     before = OmegaConf.to_container(cfg)
-    plan = make_plan(cfg, measure(dataset_of(squares(9))), torch.device("cuda"))
+    plan = make_plan(cfg, measure(dataset_of(squares(9))), Hardware(torch.device("cuda")))
     assert OmegaConf.to_container(cfg) == before
     apply_plan(cfg, plan)
     assert (cfg.train.max_iter, cfg.dataloader.train.total_batch_size) == (7, 3)
     assert (cfg.train.scales.size, cfg.dataloader.train.mapper.mosaic.size) == (96, 640)
+
+
+@pytest.mark.parametrize(
+    ("config", "gpus", "batch"),
+    [("auto.py", 1, 16), ("auto.py", 3, 48), ("box_refiner.py", 6, 12), ("box_refiner.py", 8, 8)],
+)
+def test_any_number_of_gpus_gets_equal_shares_and_workers(config, gpus, batch):
+    cfg, data = load_config(config), measure(dataset_of(squares(50), 4000))
+    apply_plan(cfg, make_plan(cfg, data, Hardware(torch.device("cuda"), gpus, cores=6)))
+    assert (cfg.dataloader.train.total_batch_size, cfg.dataloader.train.num_workers) == (batch, 5)
+    if config == "auto.py":
+        assert cfg.train.max_iter * batch == 60 * 4000
 
 
 def test_without_a_mosaic_training_and_test_see_whole_images_of_a_bounded_size():

@@ -9,7 +9,7 @@ from detectron2.structures import BoxMode
 from iou_d2.config import build, load_config
 from iou_d2.data.dataset import Dataset
 from iou_d2.errors import UserError
-from iou_d2.planning import apply_plan, make_plan, measure
+from iou_d2.planning import Hardware, apply_plan, make_plan, measure
 from iou_d2.planning.symmetry_probe import probe
 
 # Three rows of three cells. The names say nothing of the shapes.
@@ -36,7 +36,9 @@ def drawn(folder, figures):
 def chosen(dataset, *overrides):
     cfg = load_config("auto.py", "", overrides)
     effects = probe(dataset, lambda crops: crops[:, :, 14:-14, 14:-14], "RGB")
-    apply_plan(cfg, make_plan(cfg, measure(dataset, effects=effects), torch.device("cpu")))
+    apply_plan(
+        cfg, make_plan(cfg, measure(dataset, effects=effects), Hardware(torch.device("cpu")))
+    )
     symmetries = build(cfg, "dataloader.train.mapper.augmentations.1.symmetries")
     assert build(cfg, "model.zoom.lessons").symmetries == symmetries
     return [None if pairs is None else dict(pairs) for pairs in vars(symmetries).values()]

@@ -4,7 +4,8 @@ import torch
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
-from ..zoom.zoom import Zoom, original_image
+from ..zoom.cropping import original_image
+from ..zoom.zoom import Zoom
 
 
 class BoxRefiner(nn.Module):

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from ..boxes import clip, extent, is_valid
 from ..iou.selection import Selection
-from ..zoom.zoom import Zoom, original_image
+from ..zoom.cropping import original_image
+from ..zoom.zoom import Zoom
 
 
 class Detector(nn.Module):

@@ -44,15 +44,15 @@ class ZoomNetwork(nn.Module):
     ) -> None:
         super().__init__()
         self.backbone, self.crop_size, self.context = backbone, crop_size, context
-        levels = sorted(backbone.output_shape().items(), key=lambda x: x[1].stride)
-        self.in_features, shapes = [x for x, _ in levels], [x for _, x in levels]
+        levels = sorted(backbone.output_shape().items(), key=lambda level: level[1].stride)
+        self.in_features, shapes = zip(*levels, strict=True)
         if crop_size < 1 or crop_size % shapes[-1].stride or context <= 0 or width % 16:
             raise ValueError(
                 f"crop_size must be a multiple of {shapes[-1].stride}, width one of 16, and "
                 "context positive"
             )
         fine, coarse = (crop_size // shapes[k].stride for k in (0, -1))
-        self.laterals = nn.ModuleList(nn.Conv2d(x.channels, width, 1) for x in shapes)
+        self.laterals = nn.ModuleList(nn.Conv2d(shape.channels, width, 1) for shape in shapes)
         self.blocks = nn.ModuleList(
             nn.Sequential(
                 nn.Conv2d(width, width, 3, padding=1), nn.GroupNorm(width // 16, width), nn.ReLU()
@@ -89,7 +89,7 @@ class ZoomNetwork(nn.Module):
         """[R, 3, crop_size, crop_size] and [R]"""
         features = self.backbone(crops.contiguous(memory_format=torch.channels_last))
         maps = [features[name] for name in self.in_features]
-        inputs = [lateral(x) for lateral, x in zip(self.laterals, maps, strict=True)]
+        inputs = [lateral(level) for lateral, level in zip(self.laterals, maps, strict=True)]
         inputs[0] = inputs[0] + self.position_embedding.to(inputs[0].dtype)
         inputs[-1] = inputs[-1] + self.class_embedding[classes][:, :, None, None].to(
             inputs[0].dtype

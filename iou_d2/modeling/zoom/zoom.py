@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...checkpoint.migrations import rename_tensors
-from ...ops import prroi_pool
-from ..boxes import at_most, clip, extent, in_chunks, is_valid, rows_where, sides, widened
+from ..boxes import at_most, clip, extent, in_chunks, is_valid, rows_where, sides
+from .cropping import CROPS, Cropper, original_objects
 from .jitter import MIN_SIDE, ZoomJitter
 from .losses import zoom_losses
 from .network import ZoomNetwork
@@ -59,21 +59,22 @@ class Zoom(nn.Module):
     def device(self) -> torch.device:
         return self.class_counts.device
 
+    @property
+    def cropper(self) -> Cropper:
+        return Cropper(self.network.crop_size, self.network.context, self.lessons)
+
     def crops(self, image: Tensor, boxes: Tensor) -> Tensor:
-        regions = widened(boxes, self.network.context)
-        return prroi_pool(image[None], [regions], self.network.crop_size)
+        return self.cropper.crops(image, boxes)
 
     def losses(self, batched_inputs: list[dict]) -> dict[str, Tensor]:
-        targets = [item.get("original_instances", item["instances"]) for item in batched_inputs]
-        boxes = [target.gt_boxes.tensor.cpu() for target in targets]
-        classes = [target.gt_classes.cpu() for target in targets]
-        counts = self._count(batched_inputs, classes)
-        drawn = self.lessons([target.image_size for target in targets], boxes, classes, counts)
-        pairs = zip(map(original_image, batched_inputs), drawn, strict=True)
-        crops = torch.cat([self.crops(image.cpu(), loose.boxes) for image, loose in pairs])
-        given, objects, labels = map(torch.cat, zip(*drawn, strict=True))
-        edges = (objects - given[:, :2].repeat(1, 2)) / sides(given)
-        return zoom_losses(self.network, *self.lessons.augmented(crops, edges, labels))
+        """From the crops that our loader has cut, or else from the images."""
+        counts = self._count(
+            batched_inputs, [original_objects(item).gt_classes.cpu() for item in batched_inputs]
+        )
+        if CROPS not in batched_inputs[0]:
+            batched_inputs = self.cropper(batched_inputs, counts)
+        columns = zip(*(item[CROPS] for item in batched_inputs), strict=True)
+        return zoom_losses(self.network, *map(torch.cat, columns))
 
     def _count(self, batched_inputs: list[dict], classes: list[Tensor]) -> Tensor:
         """Records a batch's objects, and returns the class counts on the CPU."""
@@ -177,8 +178,3 @@ def chunks(boxes: Tensor, classes: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """As many at a time as suit the device of `classes`."""
     size = _CHUNK.get(classes.device.type, _CHUNK_ELSEWHERE)
     return zip(in_chunks(boxes, size), in_chunks(classes, size), strict=True)
-
-
-def original_image(inputs: dict) -> Tensor:
-    """The full-size image that our mapper adds, or else the one that the detector sees."""
-    return inputs.get("original_image", inputs["image"])
