@@ -15,6 +15,7 @@ from detectron2.utils.file_io import PathManager
 from torch import Tensor
 
 from ..data.dataset import Category
+from ..downloads import hub_file
 from ..errors import UserError
 from ..files import replacing
 from .migrations import rename_tensors
@@ -115,18 +116,16 @@ def write_weights(path: Path, weights: Weights, keep_earlier: bool = False) -> N
 
 
 def _local_path(source: str) -> Path:
+    advice = "train.init_checkpoint also takes a local file."
     try:
         if source.startswith("hf://"):
-            from huggingface_hub import hf_hub_download
-
-            return Path(hf_hub_download(source.removeprefix("hf://"), "model.safetensors"))
+            return hub_file(source.removeprefix("hf://"), "model.safetensors")
         if "://" in source:
             return Path(PathManager.get_local_path(source))
+    except UserError as error:
+        raise UserError(f"{error}. {advice}") from error
     except Exception as error:  # each client has errors of its own
-        raise UserError(
-            f"cannot download {source} ({type(error).__name__}). "
-            "train.init_checkpoint also takes a local file."
-        ) from error
+        raise UserError(f"cannot download {source} ({type(error).__name__}). {advice}") from error
     if not Path(source).is_file():
         hint = (
             f" For a model on huggingface.co, write hf://{source}."

@@ -144,11 +144,11 @@ def _read_lazy(path: Path, tree: dict, guarded: Keys | None) -> DictConfig:
 
 
 def _migrated(tree: dict, path: Path) -> DictConfig:
+    tree.pop("pretrained_weights", None)  # a record, which saving writes anew
     cfg = OmegaConf.create(tree, flags={"allow_objects": True})
     if version := cfg.get("format_version"):
         if version > FORMAT_VERSION:
             raise UserError(f"its format version is {version}, which needs a newer iou_d2")
-        cfg.pop("pretrained_weights", None)  # a record, which saving writes anew
         cfg.train.output_dir = as_literal(str(path.parent))  # wherever the run is now
         cfg.data.classes = None  # the checkpoint has them, and the data may have gained some
         migrate(cfg, version)

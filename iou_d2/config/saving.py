@@ -4,7 +4,7 @@ import base64
 import pickle
 import sys
 import sysconfig
-from contextlib import chdir
+from contextlib import chdir, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,9 @@ from omegaconf import DictConfig, OmegaConf, SCMode
 from ..data.registered import is_coco_file
 from ..errors import UserError
 from ..files import write_text
-from ..lazy import as_literal, build, plain
+from ..lazy import as_literal, branches, build, plain
+from ..modeling import TimmBackbone
+from ..modeling.backbone.timm_weights import Origin, arguments_from, is_a_source, origin_of
 from .trust import imported
 from .yaml_files import SHAPE_FIELDS
 
@@ -43,6 +45,8 @@ def as_saved(cfg: DictConfig) -> dict[str, Any]:
     def saved(value: Any, key: str) -> Any:
         if isinstance(value, ShapeSpec):  # Detectron2 0.6 and main would save it differently
             value = {"_target_": ShapeSpec} | {x: getattr(value, x) for x in SHAPE_FIELDS}
+        if _is_timm_backbone(value) and is_a_source(value["name"].partition("${")[0]):
+            value = _without_source(value)
         if isinstance(value, dict):
             return {k: saved(v, f"{key}.{k}") for k, v in value.items()}
         if type(value) in (list, tuple):
@@ -65,6 +69,36 @@ def as_saved(cfg: DictConfig) -> dict[str, Any]:
     if folders:
         tree["import_folders"] = sorted(folders)
     return tree
+
+
+def _is_timm_backbone(node: Any) -> bool:
+    target = node.get("_target_") if isinstance(node, dict) and "name" in node else None
+    return target is TimmBackbone or imported(target) is TimmBackbone
+
+
+def _without_source(backbone: dict) -> dict:
+    """So that the run opens without the folder or the repository that it names."""
+    source = OmegaConf.create([backbone["name"]])[0]  # without its escapes
+    found = _literally(arguments_from(source))
+    options = found["options"] | (backbone.get("options") or {})
+    given = {key: value for key, value in backbone.items() if value not in ("", None)}
+    return found | given | {"name": found["name"], "options": options}
+
+
+def _pretrained_weights(tree: dict) -> list[dict]:
+    """The name and licence tag of all that a training starts from."""
+    cfg = OmegaConf.create(tree)
+    origins = [
+        origin_of(node["name"], node.get("init_checkpoint", ""), node.get("licence"))
+        for _, node in branches(plain(cfg.get("model")))
+        if _is_timm_backbone(node) and node.get("pretrained", True)
+    ]
+    if start := OmegaConf.select(cfg, "train.init_checkpoint"):
+        origins.append(Origin(start, "unknown"))
+        if start.startswith("hf://timm/"):
+            with suppress(UserError):
+                origins[-1] = origin_of(start.removeprefix("hf://timm/"))
+    return [origin._asdict() for origin in dict.fromkeys(origins)]
 
 
 def _name(value: Any) -> str | None:
@@ -123,6 +157,7 @@ _Dumper.add_representer(str, _Dumper.text)
 
 def config_text(cfg: DictConfig) -> str:
     tree = {"format_version": FORMAT_VERSION, **as_saved(cfg)}
+    tree["pretrained_weights"] = _pretrained_weights(tree)
     return yaml.dump(tree, Dumper=_Dumper, default_flow_style=None, allow_unicode=True, width=100)
 
 
