@@ -63,6 +63,8 @@ class Outputs:
 
     def __init__(self, folder: Path, command: str, inputs: Iterable[Path] = ()) -> None:
         self.folder, self.command = folder, command
+        if (folder / RECORD).is_symlink():  # in a run from elsewhere, it could lead to any file
+            raise UserError(f"{folder / RECORD} is a link. Delete it, or choose another --output.")
         self.inputs = {os.path.realpath(x) for x in inputs}
         self.written: dict[str, set[str]] = defaultdict(set)
         for by, name, hashed in recorded(folder):

@@ -48,9 +48,14 @@ def as_saved(cfg: DictConfig) -> dict[str, Any]:
         if _is_timm_backbone(value) and is_a_source(value["name"].partition("${")[0]):
             value = _without_source(value)
         if isinstance(value, dict):
-            return {k: saved(v, f"{key}.{k}") for k, v in value.items()}
+            items = {name: saved(item, f"{key}.{name}") for name, item in value.items()}
+            # Objects are saved as calls, and `instantiate` does not look into a plain dict.
+            is_argument = key.startswith((".model.", ".dataloader.")) and "_target_" not in value
+            if is_argument and any(map(callable, value.values())):
+                items["_target_"] = "builtins.dict"
+            return items
         if type(value) in (list, tuple):
-            return [saved(v, f"{key}.{k}") for k, v in enumerate(value)]
+            return [saved(item, f"{key}.{index}") for index, item in enumerate(value)]
         if isinstance(value, Path | np.generic):
             return as_literal(str(value)) if isinstance(value, Path) else value.item()
         if type(value) in (str, int, float, bool, type(None)):
@@ -199,7 +204,8 @@ def restore_data_sets(cfg: DictConfig) -> None:
 
 def _records(entry: DictConfig) -> list[dict]:
     if "json_file" in entry.metadata:
-        return load_coco_json(entry.metadata.json_file, entry.metadata.image_root, entry.name)
+        file = Path(entry.metadata.json_file).absolute()  # so never an address to download
+        return load_coco_json(str(file), entry.metadata.image_root, entry.name)
     load = build(entry, "load")
     with chdir(entry.folder):  # the owner's function may open relative paths
         records = load()

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from detectron2 import modeling as d2
-from detectron2.config import CfgNode, get_cfg
+from detectron2.config import CfgNode, get_cfg, instantiate
 from detectron2.config import LazyCall as L
 from detectron2.data import DatasetMapper, build_detection_train_loader
 from detectron2.engine import DefaultTrainer
@@ -61,8 +61,9 @@ def _parsed(text: str) -> CfgNode:
 def as_yacs(*, text: str, parts: Sequence[dict] = (), **changes: Any) -> CfgNode:
     """`changes` have keys such as SOLVER__BASE_LR. `parts` are the user's registered ones."""
     for part in parts:
-        if part["part"].__name__ not in (registry := _REGISTRIES[part["key"]]):
-            registry.register(part["part"])
+        own = instantiate(part["part"])  # a saved config holds a call that finds it
+        if own.__name__ not in (registry := _REGISTRIES[part["key"]]):
+            registry.register(own)
     cfg = _parsed(text).clone()
     for key, value in changes.items():
         *parents, name = key.split("__")

@@ -1,14 +1,21 @@
+import os
+import random
 import shutil
 import sys
 import textwrap
 
 import pytest
+from torch import nn
 
 from iou_d2 import Predictor
 from iou_d2.cli.main import main
-from iou_d2.config import load_config
+from iou_d2.config import build, load_config, save_config
 from iou_d2.errors import UserError
+from iou_d2.lazy import as_literal
 from tests.support import runs
+from tests.support.commands import predict
+from tests.support.models import tiny_config
+from tests.support.yacs import FASTER
 
 USERS_CONFIG = """
     import torch
@@ -125,3 +132,69 @@ def test_what_would_be_ignored_or_lost_is_refused(project, capsys, line, message
     assert main(["train", "--config-file", "mine.py", "train.output_dir=run"]) == 1
     assert message in capsys.readouterr().err
     assert not (project / "run/config.yaml").exists()
+
+
+ODD_NAMES = [
+    os.fsdecode(b"caf\xe9"),
+    "${oc.env:HOME}",
+    r"a\${b}",
+    "${",
+    "next\x85line\u2028 \ufeff",
+    "two\nformat_version: 9",
+    " <b>&'\"#: %s",
+]
+
+
+def test_any_text_survives_saving(tmp_path):
+    rng, cfg = random.Random(0), tiny_config()
+    pieces = [*"".join(ODD_NAMES), *ODD_NAMES, "\t", "\r", "\x01", "null", "1e3", "\U0001f600"]
+    names = ["".join(rng.choices(pieces, k=rng.randint(1, 4))) for _ in range(300)]
+    cfg.data.val_images = [as_literal(name) for name in names]
+    save_config(cfg, tmp_path / "config.yaml")
+    for trust in (False, True):
+        assert list(load_config(tmp_path / "config.yaml", trust=trust).data.val_images) == names
+
+
+def test_a_run_is_usable_whatever_its_files_and_classes_are_called(train, shapes, tmp_path):
+    odd = "".join(ODD_NAMES)
+    data, run = tmp_path / f"data {odd}", tmp_path / f"run {''.join(ODD_NAMES[1:])}"
+    data.mkdir()
+    content = runs.read(shapes / "val.json")
+    for image in content["images"]:
+        name = f"{odd}{'abcdefgh'[image['id'] - 1]}.png".replace("\\", "")  # Windows's separator
+        shutil.copy(shapes / image["file_name"], data / name)
+        image["file_name"] = name
+    classes = [" ".join(odd.split()), "???", r"$\frac$"]
+    for category, name in zip(content["categories"], classes, strict=True):
+        category["name"] = name
+    runs.write(data / "labels.json", content)
+    settings = ["data.train_json=", "data.val_json=", f"data.path={data}", "train.report=True"]
+    assert train(run, *settings) == 0
+    assert "caf\\udce9" in (run / "log.txt").read_text()
+    assert "&lt;b&gt;" in (run / "report.html").read_text()
+
+    assert (
+        main(["train", "--config-file", str(run / "config.yaml"), "--resume", "train.max_iter=5"])
+        == 0
+    )
+    assert main(["report", str(run)]) == 0
+    for _ in range(2):  # the second time, the record of outputs must be read back
+        assert predict(run, data, run / "found", "--yolo", "--pictures", "--picture-thresh", 0) == 0
+    assert Predictor(run).class_names == classes
+    assert len(list(run.glob("found/pictures/*.jpg"))) == 8
+
+
+def test_a_class_inside_a_plain_dict_is_a_class_again(tmp_path):
+    cfg = tiny_config(methods="zoom")
+    cfg.model.zoom.network.backbone.options = {"act_layer": nn.Softsign}
+    save_config(cfg, tmp_path / "config.yaml")
+    backbone = build(load_config(tmp_path / "config.yaml"), "model.zoom.network.backbone")
+    assert any(isinstance(layer, nn.Softsign) for layer in backbone.modules())
+
+
+def test_a_yacs_run_with_registered_parts_opens_with_trust(yacs_options, tmp_path):
+    pairs = [str(word) for pair in yacs_options.items() for word in pair]
+    assert main(["train", "--config-file", str(FASTER), *pairs, "OUTPUT_DIR", str(tmp_path)]) == 0
+    with pytest.raises(UserError, match=r"(?s)Ladder.*MeanHead"):
+        Predictor(tmp_path)
+    assert type(Predictor(tmp_path, trust=True).model.backbone).__name__ == "Ladder"

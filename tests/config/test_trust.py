@@ -1,6 +1,7 @@
 """A run folder is data. Each config here would leave a marker file, or import `planted`."""
 
 import random
+import re
 import shutil
 import sys
 
@@ -105,6 +106,20 @@ def test_foreign_parts_of_a_model_are_refused_by_name(run, part, named):
     with pytest.raises(UserError, match="--trust or trust=True") as error:
         Predictor(run)
     assert named in str(error.value)
+
+
+@pytest.mark.parametrize("name", ["mask_rcnn_v1", "auto_v2", "auto_v3"])
+def test_migrating_an_old_config_imports_nothing(run, name):
+    saved = (runs.ROOT / f"tests/saved/{name}.yaml").read_text()
+    (run / "config.yaml").write_text(re.sub(r"_target_: [\w.]+", "_target_: planted.Part", saved))
+    with pytest.raises(UserError, match=r"model: planted\.Part"):
+        load_run_config(run / "config.yaml")
+
+
+def test_a_link_in_a_run_is_not_written_through(run, capsys):
+    (run / ".iou_d2_outputs").symlink_to(run.parent / "marker")
+    assert main(["report", str(run)]) == 1
+    assert "is a link" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["local-dir:run", "planted.Part"])
