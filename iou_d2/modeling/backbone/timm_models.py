@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from ...errors import UserError
 from .timm_weights import Origin, location_of, published
@@ -50,9 +51,21 @@ def _for_any_size(name: str, given: dict[str, Any]) -> dict[str, Any]:
     return {"dynamic_img_size": True, "patch_size": _PATCH_SIZE, "img_size": side}
 
 
+class _Uninitialised(TorchFunctionMode):
+    """Skips in-place changes of weights. The meta device would import PyTorch's slow compiler."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        target = args[0] if args else kwargs.get("tensor")
+        name = getattr(func, "__name__", "")
+        if isinstance(target, torch.nn.Parameter) and name.endswith("_") and name[0] != "_":
+            return target
+        return func(*args, **kwargs)
+
+
 def _outline(name: str, options: dict[str, Any]) -> Any:
-    """The model without weights."""
-    with torch.device("meta"):
+    """The model with weights that were never written, and so take no time or memory."""
+    with torch.random.fork_rng([]), _Uninitialised():
         return _created(name, {k: v for k, v in options.items() if k != "checkpoint_path"})
 
 
