@@ -42,6 +42,7 @@ dataloader.train.mapper.augmentations = [
     L(RandomSymmetry)(symmetries=L(Symmetries)()),
 ]
 dataloader.train.mapper.mosaic = L(Mosaic)(size=352, scales="${train.scales}")
+dataloader.train.dataset.update(filter_empty=False, filter_unlabelled=True)
 dataloader.train.aspect_ratio_grouping = False
 train.update(init_checkpoint="", image_size="auto", epochs="auto", clip_grad_norm=5.0, report=True)
 train.scales = L(Scales)(size="${dataloader.test.mapper.augmentations.0.short_edge_length}")

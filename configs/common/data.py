@@ -8,12 +8,14 @@ from iou_d2.evaluation import CocoScorer
 # Files that are given here take the place of the registered data sets named below.
 data = {
     "path": "",  # what a labelling tool exported: a folder, a COCO file or a data.yaml
-    "format": "",  # coco, yolo or voc, for a folder that holds several
+    "format": "",  # coco, yolo, voc or labelme, for a folder that holds several
+    "exclude": None,  # files and folders in the export to leave out
+    "min_score": None,  # from which a box that has a score, as predictions do, is a label
     "split_seed": 0,  # draws the validation images, if the export has none
     # Or COCO files, and the folder that their file names start from.
     "train_json": "",
     "val_json": "",
-    "image_root": "",
+    "image_root": "",  # also for an export whose images are elsewhere
     "train_image_root": "",
     "val_image_root": "",
     # Training takes these from the data unless they are given, and saves them with the run.

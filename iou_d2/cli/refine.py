@@ -1,9 +1,10 @@
-"""Tightens the boxes in COCO results, or in COCO, YOLO or VOC labels."""
+"""Tightens the boxes in COCO results, or in COCO, YOLO, VOC or LabelMe labels."""
 
 import argparse
 from pathlib import Path
 
 from .console import raise_for_left_out
+from .label_arguments import add_label_arguments, reading_settings
 from .run_arguments import add_run_arguments, run_options
 
 
@@ -14,15 +15,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "boxes",
         type=Path,
         metavar="BOXES",
-        help="a JSON file, or a folder of YOLO text or VOC files",
+        help="a COCO file, a data.yaml, or a folder of labels",
     )
-    add("--image-root", type=Path, metavar="DIR", help="default: where BOXES is")
+    add_label_arguments(parser, "the run's own settings")
     add(
         "--output",
         required=True,
         type=Path,
         metavar="OUT",
-        help="a file for JSON, and otherwise a folder",
+        help="a file for one COCO file, and otherwise a folder",
     )
     add(
         "--annotations",
@@ -47,14 +48,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ..commands.refine import Refinement
-    from ..data.box_files import BoxFile, open_labels, truth_for
+    from ..data.box_files import BoxFile, truth_for
+    from ..data.formats import find_labels
     from ..inference.refiner import Refiner
 
+    data, args.set = reading_settings(args, [*args.set, *args.overrides])
     refiner = Refiner(args.run_dir, **run_options(args))
-    labels = open_labels(args.annotations, args.image_root) if args.annotations else []
-    known = [Path(x) for key in ("train_json", "val_json") if (x := refiner.cfg.data[key])]
+    labels = find_labels(args.annotations, data) if args.annotations else []
+    known = [Path(path) for key in ("train_json", "val_json") if (path := refiner.cfg.data[key])]
     classes = refiner.categories if refiner.has_ids else []
-    boxes = BoxFile(open_labels(args.boxes, args.image_root), labels, classes, known)
+    boxes = BoxFile(find_labels(args.boxes, data), labels, classes, known)
     job = Refinement(boxes, args.output, [args.boxes, *filter(None, [args.annotations]), *known])
     failures = job.run(refiner, truth_for(boxes, labels), args.rescore, args.list)
-    raise_for_left_out(failures, len(boxes.by_image))
+    raise_for_left_out(failures, len(boxes.images))

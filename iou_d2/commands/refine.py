@@ -1,6 +1,7 @@
 """Tightens the boxes in a file, and shows which were most likely loose."""
 
 import logging
+from collections import defaultdict
 from pathlib import Path
 
 from ..data.box_files import BoxFile, Entry
@@ -11,15 +12,26 @@ from ..drawing import gallery
 from ..errors import UserError
 from ..evaluation.evaluator import HEADLINE
 from ..evaluation.scoring import score
-from ..inference.predictor import Predictor
 from ..inference.refiner import Refiner
 from ..outputs import Outputs
-from .refined_boxes import Move, close_ups, corners, images_with_boxes, moves_of, sized
+from .refined_boxes import (
+    Move,
+    by_image,
+    close_ups,
+    corners,
+    images_with_boxes,
+    loosest_first,
+    moves_of,
+    sized,
+    with_support,
+)
 
 logger = logging.getLogger(__name__)
 
 # Results that score less are mostly no object at all, rather than a loose box around one.
 _LISTED_SCORE = 0.5
+# Support takes longer than refining, so it is measured for only this many times the listed boxes.
+_SHORTLIST_FACTOR = 4
 
 
 class Refinement:
@@ -30,110 +42,112 @@ class Refinement:
         self.is_file = len(boxes.parts) == 1 and isinstance(boxes.parts[0], CocoLabels)
         self.outputs = Outputs(output.parent if self.is_file else output, "refine", inputs)
         stem = output.with_name(f"{output.stem}.loose") if self.is_file else output / "loose"
-        self.listing, self.picture = (stem.with_name(stem.name + x) for x in (".json", ".jpg"))
-        self.outputs.claim(self.listing, self.picture, *self._files())
+        self.listing, self.picture = Path(f"{stem}.json"), Path(f"{stem}.jpg")
+        files = self._files()
+        if self.listing in files:  # the labels of an image that is called so
+            self.listing = Path(f"{stem}.list.json")
+        self.outputs.claim(self.listing, self.picture, *files)
 
     def _files(self) -> dict[Path, bytes]:
         return {
-            self.output if self.is_file else self.output / k: x
-            for k, x in self.boxes.files().items()
+            self.output if self.is_file else self.output / name: content
+            for name, content in self.boxes.files().items()
         }
 
     def run(
-        self, refiner: Predictor | Refiner, truth: Dataset | None, rescore: bool, listed: int
+        self, refiner: Refiner, truth: Dataset | None, rescore: bool, listed: int
     ) -> list[UserError]:
         """Returns an error for each image that could not be read, whose boxes stay as they are."""
         entries = self.boxes.entries()
-        if entries and not {x.name for x in entries} & set(refiner.class_names):
+        names = [{"id": None, "name": name} for name in {entry.name for entry in entries}]
+        if entries and set(positions_among(refiner.categories, names)) == {None}:
             raise UserError(f"no box is of the model's classes: {', '.join(refiner.class_names)}")
         if rescore and not all(x.score is not None and 0 <= x.score <= 1 for x in entries):
             raise UserError("--rescore needs a `score` from 0 to 1 on every box")
-        before = truth and self._score(truth, [])
-        moves: list[Move] = []
-        dropped: list[Entry] = []
+        before = truth and self._score(truth)
         failures: list[UserError] = []
-        for path, image, movable in images_with_boxes(
-            self.boxes, self.boxes.by_image, refiner.white_levels, failures
-        ):
-            given, scores = corners(movable), [x.score for x in movable] if rescore else None
-            result = refiner.refine(image, given, [x.name for x in movable], scores)
-            del image  # before the next is read
-            rows = result.given_rows.tolist() if rescore else range(len(movable))
-            dropped += [movable[k] for k in set(range(len(movable))) - set(rows)]
-            for k, move in moves_of(path, movable, result).items():
-                move.entry.fields.update(bbox=sized(move.after), pred_iou=round(move.pred_iou, 4))
-                move.entry.fields.update({"score": result.scores[k].item()} if rescore else {})
-                moves.append(move)
-        self.boxes.remove(dropped)
+        moves, duplicates = self._move(refiner, rescore, failures)
+        self.boxes.remove(duplicates)
         for path, content in self._files().items():
             self.outputs.write(path, content)
-        removed = f" and removed {len(dropped)} duplicates" * rescore
+        removed = f" and removed {len(duplicates)} duplicates" if rescore else ""
         logger.info(f"Refined {len(moves)} boxes{removed}: {self.output}")
-        if left := len(entries) - len(moves) - len(dropped):
+        if left := len(entries) - len(moves) - len(duplicates):
             logger.warning(
                 f"Left {left} as they were: crowds, polygons, rotated, thin or empty boxes, and "
                 "classes that the model lacks"
             )
-        confident = [x for x in moves if x.entry.score is None or x.entry.score >= _LISTED_SCORE]
-        if loosest := sorted(confident or moves, key=lambda x: x.given_iou)[:listed]:
-            self._list_loosest(loosest, refiner)
+        if moves and listed:
+            self._list_loosest(moves, refiner, listed)
         if truth and before:
-            _compare(before, self._score(truth, dropped), truth.source)
+            _compare(before, self._score(truth), truth.source)
         return failures
 
-    def _score(self, truth: Dataset, dropped: list[Entry]) -> dict[str, float]:
+    def _move(
+        self, refiner: Refiner, rescore: bool, failures: list[UserError]
+    ) -> tuple[list[Move], list[Entry]]:
+        """Edits the entries. Returns the moves, and the entries that proved to be duplicates."""
+        moves: list[Move] = []
+        duplicates: list[Entry] = []
+        images = images_with_boxes(self.boxes.images, refiner.white_levels, failures)
+        for path, image, entries in images:
+            scores = [entry.score for entry in entries] if rescore else None
+            result = refiner(image, corners(entries), [entry.name for entry in entries], scores)
+            del image  # before the next is read
+            if rescore:
+                kept = set(result.given_rows.tolist())
+                duplicates += [entry for row, entry in enumerate(entries) if row not in kept]
+            for row, move in moves_of(path, entries, result).items():
+                move.entry.move_to(sized(move.after))
+                move.entry.fields["pred_iou"] = round(move.pred_iou, 4)
+                if rescore:
+                    move.entry.fields["score"] = result.scores[row].item()
+                moves.append(move)
+        return moves, duplicates
+
+    def _score(self, truth: Dataset) -> dict[str, float]:
         """Of the boxes as they now stand in the file."""
-        gone = {id(x.fields) for x in dropped}
-        names = sorted({x.name for x in self.boxes.entries()})
-        labels = dict(
-            zip(
-                names,
-                positions_among(truth.categories, [{"id": None, "name": x} for x in names]),
-                strict=True,
-            )
-        )
-        by_image = {path.resolve(): entries for path, entries in self.boxes.by_image.items()}
-        results = [
-            [
-                {
-                    "bbox": [float(v) for v in x.fields["bbox"]] if x.movable else x.box,
-                    "score": 1.0 if x.score is None else float(x.fields["score"]),
-                    "category_id": labels[x.name],
-                }
-                for x in by_image.pop(Path(record["file_name"]).resolve(), [])
-                if id(x.fields) not in gone and labels[x.name] is not None
-            ]
-            for record in truth.records
-        ]
-        if by_image:
-            raise UserError(f"{next(iter(by_image))} has boxes, but is not in {truth.source}")
+        names = sorted({entry.name for entry in self.boxes.entries()})
+        positions = positions_among(truth.categories, [{"id": None, "name": x} for x in names])
+        labels = dict(zip(names, positions, strict=True))
+
+        def as_result(entry: Entry) -> dict:
+            return {
+                "bbox": list(map(float, entry.fields["bbox"])) if entry.movable else entry.box,
+                "score": 1.0 if entry.score is None else float(entry.fields["score"]),
+                "category_id": labels[entry.name],
+            }
+
+        found: dict[Path, list[dict]] = defaultdict(list)
+        for path, _, entries in self.boxes.images:
+            found[path.resolve()] += [as_result(x) for x in entries if labels[x.name] is not None]
+        results = [found.pop(Path(record["file_name"]).resolve(), []) for record in truth.records]
+        if found:
+            raise UserError(f"{next(iter(found))} has boxes, but is not in {truth.source}")
         return score(truth, results).summary()
 
-    def _list_loosest(self, moves: list[Move], refiner: Predictor | Refiner) -> None:
-        rows, captions = [], []
-        logger.info(
-            f"Most likely loose, by the IoU predicted for the box as given ({self.picture}):"
-        )
-        for rank, move in enumerate(moves, 1):
-            fields = move.entry.fields
-            ids = {key: fields[key] for key in ("id", "image_id", "category_id") if key in fields}
-            given = {"given_bbox": move.entry.box, "given_iou": round(move.given_iou, 4)}
-            refined = {"bbox": fields["bbox"], "pred_iou": fields["pred_iou"]}
-            rows.append({"rank": rank, "file_name": str(move.image), **ids, **given, **refined})
-            caption = f"{rank}: IoU {move.given_iou:.2f} to {move.pred_iou:.2f}"
-            captions.append(caption)
-            logger.info(f"  {caption}  {move.image.name} {[round(x) for x in move.entry.box]}")
+    def _list_loosest(self, moves: list[Move], refiner: Refiner, count: int) -> None:
+        confident = [x for x in moves if x.entry.score is None or x.entry.score >= _LISTED_SCORE]
+        shortlist = loosest_first(confident or moves)[: _SHORTLIST_FACTOR * count]
+        judged = []
+        for image, own in by_image(shortlist, refiner.white_levels):
+            judged += with_support(refiner, image, own)
+            del image  # before the next is read
+        loosest, rows, captions = loosest_first(judged)[:count], [], []
+        logger.info(f"Most likely loose ({self.picture}):")
+        for rank, move in enumerate(loosest, 1):
+            rows.append(move.row(rank) | {"given_bbox": move.entry.box, "bbox": sized(move.after)})
+            captions.append(f"{rank}: IoU {move.given_iou:.2f} to {move.pred_iou:.2f}")
+            logger.info(f"  {captions[-1]}  {move.image.name} {list(map(round, move.entry.box))}")
         self.outputs.write_json(self.listing, rows)
-        tiles = close_ups(moves, refiner.white_levels, captions)
-        self.outputs.write(
-            self.picture, encode_image(gallery(tiles, with_truth=False)), keep_earlier=False
-        )
+        picture = gallery(close_ups(loosest, refiner.white_levels, captions), with_truth=False)
+        self.outputs.write(self.picture, encode_image(picture), keep_earlier=False)
 
 
 def _compare(before: dict[str, float], after: dict[str, float], source: str) -> None:
     logger.info(f"Against {source}:")
-    for name, metrics in (("before", before), ("after", after)):
-        logger.info(f"  {name:<7}" + "  ".join(f"{x} {metrics[x]:.2f}" for x in HEADLINE))
+    for when, metrics in (("before", before), ("after", after)):
+        logger.info(f"  {when:<7}" + "  ".join(f"{name} {metrics[name]:.2f}" for name in HEADLINE))
     if after["AP"] < before["AP"]:
         logger.warning(
             f"Refining made these boxes worse, by {before['AP'] - after['AP']:.2f} AP. "

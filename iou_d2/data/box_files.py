@@ -1,24 +1,25 @@
 """Boxes to be moved: results or labels, which are written back as they were but for the boxes."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import UserError
 from ..files import read_json
-from .checks import Faults, category_name, check_size, id_key, is_crowd, namesakes, under
-from .conventions import ConventionCheck, numbers, parse_box
 from .dataset import Category, Dataset
-from .formats import find_labels, yolo
-from .formats.coco import CocoLabels
-from .formats.labels import ImageIndex, Labels, as_parts
-from .images import walk
+from .formats.labels import Labels
+from .formats.names import as_parts
+from .formats.yolo import YoloLabels
+from .records import REPEATED, Box, Records, category_name, id_key, is_crowd
 from .sources import merged
 
 logger = logging.getLogger(__name__)
+
+_ASK_FOR_IDS = "Give the COCO file that its ids refer to with --annotations."
 
 
 class Entry(NamedTuple):
@@ -28,21 +29,40 @@ class Entry(NamedTuple):
     score: float | None
     movable: bool  # crowd regions, polygons and rotated boxes are not
 
+    def move_to(self, box: list[float]) -> None:
+        """Also renews the fields that only restate the box. A true mask and its area stay."""
+        fields, old_area = self.fields, self.box[2] * self.box[3]
+        x, y, width, height = box
+        has_mask = bool(fields.get("segmentation")) and fields["segmentation"] != [[]]
+        if has_mask and _is_outline_of(self.box, fields["segmentation"]):
+            right, bottom = round(x + width, 3), round(y + height, 3)
+            fields["segmentation"], has_mask = [[x, y, right, y, right, bottom, x, bottom]], False
+        with suppress(KeyError, TypeError, ValueError):  # the area is optional, and may be text
+            area = float(fields["area"])
+            if area and (not has_mask or math.isclose(area, old_area, rel_tol=1e-4)):
+                fields["area"] = round(width * height, 3)
+        fields["bbox"] = box
 
-def open_labels(path: Path, image_root: Path | None = None, form: str = "") -> list[Labels]:
-    """As `data.path`, but the images may be elsewhere."""
-    if image_root is None:
-        return find_labels(path, form)
-    if not image_root.is_dir():
-        raise UserError(f"there is no folder {image_root}")
-    if path.suffix.lower() == ".json":
-        return [CocoLabels(path, under(image_root))]
-    if not path.is_dir() or image_root.resolve().is_relative_to(path.resolve()):
-        return find_labels(path, form)
-    files, index = walk(path), ImageIndex.of(image_root)
-    if not yolo.label_files(files, index):
-        raise UserError(f"{path} has no YOLO text for the images in {image_root}")
-    return yolo.find_yolo(path, files, index, next(iter(yolo.descriptions(files)), None))
+
+def _is_outline_of(box: list[float], segmentation: Any) -> bool:
+    """Converters give a box its own four corners for a polygon, perhaps rounded."""
+    x, y, width, height = box
+    corners = [(x, y), (x + width, y), (x + width, y + height), (x, y + height)]
+    try:
+        (polygon,) = segmentation if isinstance(segmentation[0], list) else [segmentation]
+        points = list(zip(map(float, polygon[::2]), map(float, polygon[1::2]), strict=True))
+    except (LookupError, TypeError, ValueError):
+        return False
+    is_near = [[math.dist(point, corner) < 1.5 for corner in corners] for point in points]
+    return all(map(any, is_near)) and all(map(any, zip(*is_near, strict=True))) and len(points) > 3
+
+
+class ImageBoxes(NamedTuple):
+    """The boxes that one file has for an image. Those of two files are never duplicates."""
+
+    path: Path
+    size: tuple[int, int]
+    entries: list[Entry]
 
 
 class BoxFile:
@@ -61,162 +81,145 @@ class BoxFile:
         known: Sequence[Path] = (),
     ) -> None:
         self.parts, index = parts, next(iter(labels), None)
-        if len(labels) > 1 and isinstance(parts[0].content, list):
-            raise UserError(
-                "the ids of results can refer to only one file: give that with --annotations"
-            )
-        self.by_image: dict[Path, list[Entry]] = defaultdict(list)
-        self.sizes: dict[Path, tuple[int, int]] = {}
+        self.images: list[ImageBoxes] = []
         for part in parts:
-            if isinstance(part, yolo.YoloLabels) and not part.names and classes is not None:
-                part.names = _numbered_names(part, index)
-            header, entries = part.content, part.content
-            if isinstance(entries, list):
+            if isinstance(part, YoloLabels) and classes is not None:
+                _name_classes(part, index)
+            if not isinstance(part.content, list):
+                self._add(part, Records(part.content, part.source, part.locate), "annotations")
+            elif len(labels) > 1:
+                raise UserError(f"{part.source} can refer to only one file. {_ASK_FOR_IDS}")
+            else:
                 header = index.content if index else _own_header(part, classes, known)
-            elif isinstance(entries, dict):
-                entries = entries.get("annotations")
-            if not isinstance(entries, list):
-                raise UserError(
-                    f"{part.source} is neither a list of COCO results nor a COCO annotation file"
-                )
-            self._add(part, index if index and entries is part.content else part, header, entries)
+                records = Records(header, part.source, (index or part).locate, f". {_ASK_FOR_IDS}")
+                self._add(part, records, "results")
 
-    def _add(self, part: Labels, owner: Labels, header: dict, entries: list) -> None:
-        if not (
-            isinstance(header, dict)
-            and all(isinstance(header.get(x), list) for x in ("images", "categories"))
-        ):
-            raise UserError(f"{owner.source} needs `images` and `categories`")
-        faults, survey, used = Faults(part.source), ConventionCheck(), {}
-        names = _by_id(faults, "categories", header["categories"])
-        images = _by_id(faults, "images", header["images"])
-
-        def add(fields: dict) -> None:
-            box = parse_box(fields)
-            image, category = (
-                _looked_up(fields, *x) for x in (("image_id", images), ("category_id", names))
+    def _add(self, part: Labels, records: Records, section: str) -> None:
+        if not isinstance(rows := _rows(part), list):
+            raise UserError(
+                f"{part.source} is neither a list of COCO results nor has `annotations`"
             )
-            name = category_name(category)
-            _check_agreement(fields, image["file_name"], name)
-            used[id_key(category["id"])] = {"id": category["id"], "name": name}
-            file = owner.locate(image["file_name"])
-            if file not in self.sizes:
-                self.sizes[file] = check_size(file, image)[:2]
-            survey.add(box, fields, self.sizes[file], faults.where)
-            score = None if fields.get("score") is None else numbers([fields["score"]], "score")[0]
-            movable = part.can_move(fields) and not is_crowd(fields)
-            self.by_image[file].append(Entry(fields, box, name, score, movable))
+        by_path: dict[Path, ImageBoxes] = {}
 
-        list(faults.each("results" if entries is part.content else "annotations", entries, add))
-        faults.found += survey.faults() + namesakes(list(used.values()))
-        faults.report()
+        def add(box: Box) -> None:
+            fields, image, name = box.entry, box.image, box.category["name"]
+            _check_agreement(fields, image.entry["file_name"], name)
+            if not fields.get(REPEATED):  # such a line follows the one that it repeats
+                movable = part.can_move(fields) and not is_crowd(fields)
+                boxes = by_path.setdefault(image.path, ImageBoxes(image.path, image.header[:2], []))
+                boxes.entries.append(Entry(fields, box.bbox, name, box.score, movable))
+
+        records.walk(section, rows, add)
+        records.report()
+        self.images += by_path.values()
 
     def entries(self) -> list[Entry]:
-        return [x for entries in self.by_image.values() for x in entries]
+        return [entry for image in self.images for entry in image.entries]
 
     def remove(self, unwanted: list[Entry]) -> None:
-        gone = {id(x.fields) for x in unwanted}
-        for part in self.parts:
-            rows = part.content if isinstance(part.content, list) else part.content["annotations"]
-            rows[:] = [x for x in rows if id(x) not in gone]
+        gone = {id(entry.fields) for entry in unwanted}
+        for rows in map(_rows, self.parts):
+            rows[:] = [fields for fields in rows if id(fields) not in gone]
+        for image in self.images:
+            image.entries[:] = [entry for entry in image.entries if id(entry.fields) not in gone]
 
     def files(self) -> dict[Path, bytes]:
         return {name: content for part in self.parts for name, content in part.files().items()}
 
 
+def _rows(part: Labels) -> Any:
+    return part.content if isinstance(part.content, list) else part.content.get("annotations")
+
+
 def truth_for(boxes: BoxFile, labels: Sequence[Labels]) -> Dataset | None:
     """Those splits of `labels` that have objects, and images that `boxes` are on."""
-    images = {x.resolve() for x in boxes.by_image}
-    checked = [x.checked() for x in labels if x.content.get("annotations")]
+    images = {image.path.resolve() for image in boxes.images}
+    checked = [part.checked() for part in labels if _rows(part)]
     shared = [
-        x for x in checked if any(Path(y["file_name"]).resolve() in images for y in x.records)
+        dataset
+        for dataset in checked
+        if any(Path(record["file_name"]).resolve() in images for record in dataset.records)
     ]
-    return merged(shared or checked) if any(x.objects() for x in checked) else None
-
-
-def _by_id(faults: Faults, section: str, entries: list) -> dict[str, dict]:
-    found: dict[str, dict] = {}
-
-    def add(entry: dict) -> None:
-        if found.setdefault(id_key(entry["id"]), entry) is not entry:
-            raise UserError("the id is repeated")
-
-    list(faults.each(section, entries, add))
-    return found
-
-
-def _looked_up(fields: dict, key: str, table: dict[str, dict]) -> dict:
-    value = fields.get(key, fields.get("file_name")) if key == "image_id" else fields[key]
-    if (found := table.get(id_key(value))) is None:
-        raise UserError(
-            f"{key} {value!r} is unknown: give the file that lists it with --annotations"
-        )
-    return found
+    return merged(shared or checked) if any(dataset.objects() for dataset in checked) else None
 
 
 def _check_agreement(fields: dict, file_name: str, class_name: str) -> None:
-    own, listed = as_parts(fields.get("file_name") or file_name), as_parts(file_name)
-    if own[-len(listed) :] != listed[-len(own) :]:
-        raise UserError(f"it is of {fields['file_name']}, but its image_id is that of {file_name}")
+    if fields.get("file_name"):
+        own, listed = as_parts(fields["file_name"]), as_parts(file_name)
+        if own[-len(listed) :] != listed[-len(own) :]:
+            raise UserError(
+                f"it is of {fields['file_name']}, but its image_id is that of {file_name}"
+            )
     if (fields.get("category_name") or class_name) != class_name:
         raise UserError(
             f"it is a {fields['category_name']}, but its category_id is that of {class_name}"
         )
 
 
-def _numbered_names(part: Labels, index: Labels | None) -> dict[int, str]:
-    if not (isinstance(index, yolo.YoloLabels) and index.names):
+def _name_classes(part: YoloLabels, index: Labels | None) -> None:
+    """Class numbers alone could be any model's."""
+    if any(part.names.values()):
+        return
+    lists = index.class_lists if isinstance(index, YoloLabels) else []
+    if len(lists) != 1 or not lists[0]:
         raise UserError(
             f"{part.source} does not name its classes. Add a classes.txt, or give its data.yaml "
             "with --annotations."
         )
-    return index.names
+    part.names = dict.fromkeys(part.names, lists[0])
 
 
 def _own_header(part: Labels, classes: Sequence[Category] | None, known: Sequence[Path]) -> dict:
-    results = [x for x in part.content if isinstance(x, dict)]
-    sources = {}
-    for file in known:
+    results = [result for result in part.content if isinstance(result, dict)]
+    files = {}
+    for path in known:
         with suppress(UserError):
-            sources[file] = read_json(file)
-    ask = "Give the COCO file that its ids refer to with --annotations."
+            files[path] = read_json(path)
+    return {
+        "images": _images_of(results, part, files),
+        "categories": _categories_of(results, part, files, classes or []),
+    }
 
-    named = {str(x.get("image_id", x["file_name"])): x for x in results if x.get("file_name")}
-    images = [
-        {"id": x.get("image_id", x["file_name"]), "file_name": x["file_name"]}
-        for x in named.values()
-    ]
-    if unnamed := {id_key(x.get("image_id", "")) for x in results if not x.get("file_name")}:
-        fitting = {}
-        for file, content in sources.items():
-            listed = [x for x in content["images"] if id_key(x["id"]) in unnamed]
-            if len(listed) == len(unnamed) and all(
-                part.locate(x["file_name"]).is_file() for x in listed
-            ):
-                fitting[frozenset((id_key(x["id"]), x["file_name"]) for x in listed)] = file, listed
-        if len(fitting) != 1:
-            cause = (
-                "several of the run's files fit them"
-                if fitting
-                else "none of the run's files fits them"
-            )
-            raise UserError(f"{part.source} has only image ids, and {cause}. {ask}")
-        file, listed = fitting.popitem()[1]
-        logger.info(f"Found the images of {part.source} in {file}")
-        images += [x for x in listed if id_key(x["id"]) not in named]
 
-    if all(x.get("category_name") for x in results):
-        own = {str(x.get("category_id")): x for x in results}.values()
-        return {
-            "images": images,
-            "categories": [{"id": x.get("category_id"), "name": x["category_name"]} for x in own],
-        }
+def _images_of(results: list[dict], part: Labels, files: dict[Path, dict]) -> list[dict]:
+    named, unnamed = {}, set()
+    for result in results:
+        if name := result.get("file_name"):
+            image_id = result.get("image_id", name)
+            named[id_key(image_id)] = {"id": image_id, "file_name": name}
+        else:
+            unnamed.add(id_key(result.get("image_id", "")))
+    if not unnamed:
+        return list(named.values())
+    fitting = {}
+    for path, content in files.items():
+        listed = {id_key(x["id"]): x for x in content["images"] if id_key(x["id"]) in unnamed}
+        names = frozenset((key, image["file_name"]) for key, image in listed.items())
+        if len(listed) == len(unnamed) and all(part.locate(name).is_file() for _, name in names):
+            fitting[names] = path, listed
+    if len(fitting) != 1:
+        cause = "several of the run's files fit" if fitting else "none of the run's files fits"
+        raise UserError(f"{part.source} has only image ids, and {cause} them. {_ASK_FOR_IDS}")
+    ((path, listed),) = fitting.values()
+    logger.info(f"Found the images of {part.source} in {path}")
+    return list((listed | named).values())
+
+
+def _categories_of(
+    results: list[dict], part: Labels, files: dict[Path, dict], classes: Sequence[Category]
+) -> list[Category]:
+    if all(result.get("category_name") for result in results):
+        by_id = {str(result.get("category_id")): result for result in results}
+        return [{"id": x.get("category_id"), "name": x["category_name"]} for x in by_id.values()]
     meanings = defaultdict(set)
-    for category in [*(classes or ()), *(x for y in sources.values() for x in y["categories"])]:
-        meanings[id_key(category["id"])].add(category_name(category))
-    if not classes or any(len(meanings[id_key(x.get("category_id", ""))]) > 1 for x in results):
+    for categories in (classes, *(content["categories"] for content in files.values())):
+        for category in categories:
+            meanings[id_key(category["id"])].add(category_name(category))
+    used = {id_key(result.get("category_id", "")) for result in results}
+    if not classes or any(len(meanings[key]) > 1 for key in used):
         raise UserError(
-            f"{part.source} has only category ids, and the run leaves their meaning open. {ask}"
+            f"{part.source} has only category ids, and the run leaves their meaning open. "
+            + _ASK_FOR_IDS
         )
     logger.info(f"Taking the category ids of {part.source} to be those of the training data")
-    return {"images": images, "categories": list(classes)}
+    return list(classes)

@@ -34,6 +34,11 @@ class Dataset:
         """The annotations, without crowd regions."""
         return [x for record in self.records for x in record["annotations"] if not x["iscrowd"]]
 
+    def nothing_to_train_on(self) -> UserError:
+        has_only_crowds = self.class_counts() and not self.objects()
+        cause = ": all are marked as crowds or as difficult" if has_only_crowds else ""
+        return UserError(f"{self.source} has no objects to train on{cause}")
+
     def class_counts(self) -> Counter[int]:
         return Counter(x["category_id"] for record in self.records for x in record["annotations"])
 

@@ -1,5 +1,6 @@
 """Image files, read the same way for checking, training, evaluation and prediction."""
 
+import base64
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -11,10 +12,24 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from ..errors import UserError
+from ..files import read_json
 from ..outputs import recorded
 
 SUFFIXES = {
-    *(".avif", ".bmp", ".dib", ".gif", ".heic", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".mpo"),
+    *(
+        ".avif",
+        ".bmp",
+        ".dib",
+        ".gif",
+        ".heic",
+        ".heif",
+        ".jfif",
+        ".jp2",
+        ".jpe",
+        ".jpeg",
+        ".jpg",
+        ".mpo",
+    ),
     *(".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"),
 }
 # By NumPy dtype, the value that stands for white in images of more than 8 bits.
@@ -61,15 +76,26 @@ def read_pixels(path: str | Path) -> np.ndarray:
                 if upright.mode[0] in "IF":
                     return np.asarray(upright)
                 return cv2.cvtColor(np.asarray(upright.convert("RGB")), cv2.COLOR_RGB2BGR)
-        content = np.fromfile(path, np.uint8)
+        content = _encoded(Path(path))
         flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
         pixels = cv2.imdecode(content, flags) if content.size else None
     except (OSError, ValueError, SyntaxError, cv2.error) as error:
         cause = getattr(error, "strerror", None) or getattr(error, "err", error)
         raise UserError(f"cannot read {path}: {cause}") from error
+    if pixels is None and Path(path).suffix.lower() in (".heic", ".heif", ".heif"):
+        raise UserError(f"cannot read {path}: Pillow has no reader for HEIC, so convert it to JPEG")
     if pixels is None:
         raise UserError(f"cannot read {path}: not an image, or a damaged one")
     return pixels
+
+
+def _encoded(path: Path) -> np.ndarray:
+    """An image's bytes. A LabelMe file stands for the image that is embedded in it."""
+    if path.suffix.lower() != ".json":
+        return np.fromfile(path, np.uint8)
+    document = read_json(path)
+    embedded = document.get("imageData") if isinstance(document, dict) else None
+    return np.frombuffer(base64.b64decode(str(embedded or "")), np.uint8)
 
 
 def read_image(path: str | Path, white_levels: WhiteLevels | None = None) -> np.ndarray:
@@ -125,6 +151,12 @@ def read_header(path: str | Path) -> Header:
     return Header(pixels.shape[0], pixels.shape[1], pixels.dtype != np.uint8)
 
 
+def is_exif_turned(path: Path) -> bool:
+    """Whether turning the image upright swaps its width and height."""
+    with _opened(path) as image:
+        return image is not None and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+
+
 def decoded_bytes(path: str | Path) -> int:
     """Roughly what reading the file takes. A file that gives no size counts as huge."""
     with _opened(path) as image:
@@ -138,19 +170,19 @@ def encode_image(image: np.ndarray, suffix: str = ".jpg") -> bytes:
 def walk(folder: Path) -> list[Path]:
     """The files in and below a folder, through links, but not hidden ones or our own outputs."""
     found: list[Path] = []
-    seen, ours = set(), set()
+    seen, ours = set[str](), set[Path]()
     for parent, folders, names in os.walk(folder, followlinks=True, onerror=_refuse):
         if (real := os.path.realpath(parent)) in seen:
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(x for x in folders if not x.startswith(".") and x != "__MACOSX")
+        folders[:] = sorted(name for name in folders if name[0] != "." and name != "__MACOSX")
         here = Path(parent)
         # A folder of our outputs that is asked for itself is read, except for its drawings.
-        rows = recorded(here)
-        ours |= {here / x for _, x, _ in rows if here != folder or Path(x).suffix in SUFFIXES}
-        found += [here / x for x in sorted(names) if not x.startswith(".")]
-    return [x for x in found if x not in ours]
+        written = [here / name for _, name, _ in recorded(here)]
+        ours.update(filter(is_image, written) if here == folder else written)
+        found += [here / name for name in sorted(names) if not name.startswith(".")]
+    return [path for path in found if path not in ours]
 
 
 def _refuse(error: OSError) -> None:
@@ -169,4 +201,7 @@ def holds_an_image(path: Path) -> bool:
 
 def find_files(sources: Iterable[Path]) -> list[Path]:
     """The given files, and those in the given folders and below them, each once."""
-    return list(dict.fromkeys(x for y in sources for x in (walk(y) if y.is_dir() else [y])))
+    found = []
+    for source in sources:
+        found += walk(source) if source.is_dir() else [source]
+    return list(dict.fromkeys(found))

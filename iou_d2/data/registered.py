@@ -7,9 +7,10 @@ import numpy as np
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from ..errors import UserError, nearest
-from .checks import check_labels, under
+from .checks import check_labels
 from .dataset import Dataset
 from .formats.coco import read_coco
+from .records import under
 
 _STANDARD = {"bbox", "bbox_mode", "category_id", "iscrowd", "area", "segmentation", "keypoints"}
 
@@ -29,7 +30,7 @@ def read_registered(name: str, split: str) -> Dataset:
     if is_coco_file(metadata):
         if not Path(metadata.json_file).is_file():
             raise UserError(f"the data set {name} needs {metadata.json_file}.{own_data}")
-        return read_coco(Path(metadata.json_file), Path(metadata.image_root))
+        return read_coco(Path(metadata.json_file), Path(metadata.image_root), min_score=0)
 
     records = DatasetCatalog.get(name)  # may fill in the metadata
     if not metadata.get("thing_classes"):
@@ -61,6 +62,6 @@ def read_registered(name: str, split: str) -> Dataset:
             }
             annotations.append(annotation | converted)
     content = {"images": images, "annotations": annotations, "categories": categories}
-    dataset = check_labels(content, name, under(Path()), repeats=True)
+    dataset = check_labels(content, name, under(Path()), repeats=True, min_score=0)
     by_id = {x["id"]: x for x in dataset.categories}
     return dataset.with_classes([by_id[x["id"]] for x in categories])

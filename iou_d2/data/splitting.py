@@ -1,61 +1,86 @@
-"""Holds images out, and keeps copies of one photograph on the same side."""
+"""Draws validation images and folds, so that nothing like them is trained on."""
 
-import re
-from collections import defaultdict
-from pathlib import Path
-
-import cv2
-import numpy as np
+import hashlib
+import os
+from collections import Counter
 
 from .dataset import Dataset
-from .images import read_image
-from .loaders import prefetched_records
+from .grouping import Group, Grouping
+from .sides import Sides, image_key
 
-# Roboflow's augmented copies, Label Studio's prefix for an upload, and a file manager's copies.
-_COPY_MARKS = re.compile(
-    r"(_[a-z]{3,4})?\.rf\.\w+$|^[0-9a-f]{8}-|[ _-]*(copy|\(\d+\))( ?\d+)?$", re.I
-)
-_SIDE = 16
-_SAME_PICTURE = 0.98  # correlation of thumbnails
+# A group is held out with this chance, by its name alone, so it keeps its side as the data grows.
+_VAL_SHARE = 0.15
+# Only where chance gives a share outside these bounds, as it may with few groups, do others count.
+_LEAST_SHARE, _MOST_SHARE = 0.07, 0.3
+_MAX_VAL_IMAGES = 1000
+# Of fewer, training can spare none.
+_FEWEST_IMAGES = 4
 
 
-def hold_out(dataset: Dataset, count: int, seed: int) -> set[int]:
-    """About `count` positions in the records. Time is linear in the images for a given count."""
-    by_name = defaultdict(set)
-    for k, record in enumerate(dataset.records):
-        by_name[_original_name(record)].add(k)
-    thumbnails = np.stack(list(prefetched_records(_thumbnail, dataset.records)))
-    mirrored = thumbnails.reshape(-1, _SIDE, _SIDE)[:, :, ::-1].reshape(len(thumbnails), -1)
+def hold_out(dataset: Dataset, seed: int, earlier: Sides, fixed: set[str]) -> set[str]:
+    """The names of the validation images.
 
-    def copies_of(index: int, by_pixels: bool) -> set[int]:
-        mates = list(by_name[_original_name(dataset.records[index])])
-        likeness = (thumbnails @ np.vstack([thumbnails[mates], mirrored[mates]]).T).max(1)
-        alike = np.flatnonzero(likeness > _SAME_PICTURE).tolist() if by_pixels else []
-        names = {_original_name(dataset.records[k]) for k in [index, *alike]}
-        return {k for name in names for k in by_name[name]}
+    Args:
+        earlier: the sides that images keep, and pass on to new images that are like them.
+        fixed: the names of an earlier draw. Then no others are drawn.
+    """
+    records = [record for record in dataset.records if record.get("labelled", True)]
+    names = [str(record["name"]) for record in records]
+    fixed = fixed or set(names) & earlier.val_names
+    keys = [image_key(record) for record in records] if earlier.train else []
+    trained = {position for position, key in enumerate(keys) if key in earlier.train}
+    if fixed:
+        held = {position for position, name in enumerate(names) if name in fixed}
+    else:
+        held = {position for position, key in enumerate(keys) if key in earlier.val}
+    has_new_images = bool(keys) and len(trained | held) < len(records)
+    if len(records) < _FEWEST_IMAGES or (fixed and not has_new_images):
+        return {names[position] for position in held}
 
-    held: set[int] = set()
-    order = np.random.default_rng(seed).permutation(len(dataset)).tolist()
-    # From a fixed camera all pictures look alike, and only names can tell copies.
-    for by_pixels in (True, False):
-        for index in order[: 4 * count]:
-            if len(held) < count and index not in held:
-                group = copies_of(index, by_pixels) - held
-                if len(held) + len(group) <= min(1.5 * count + 2, len(dataset) - 1):
-                    held |= group
-        if held:
-            break
+    grouping = Grouping(records)
+    groups = grouping.groups(_VAL_SHARE)
+    for group in groups:
+        if held.intersection(group):
+            held |= set(group) - trained
+    if not fixed:
+        held = _drawn(grouping, groups, held, trained, seed)
+    if not held and not fixed:  # every group is needed for training as a whole
+        held = _drawn(grouping, grouping.groups(_VAL_SHARE, cut_all=True), held, trained, seed)
+    return {names[position] for position in held}
+
+
+def _drawn(
+    grouping: Grouping, groups: list[Group], held: set[int], trained: set[int], seed: int
+) -> set[int]:
+    records, held = grouping.records, set(held)
+    count = len(records)
+    least, most = round(_LEAST_SHARE * count), min(round(_MOST_SHARE * count), _MAX_VAL_IMAGES)
+    least = min(max(least, 1), most)
+    totals = grouping.class_counts(range(count))
+    taken: Counter[int] = grouping.class_counts(held)
+    free = [group for group in groups if held.isdisjoint(group) and trained.isdisjoint(group)]
+    for lot, group in sorted((_lot(seed, records[group[0]]["name"]), group) for group in free):
+        counts = grouping.class_counts(group)
+        is_wanted = lot < _VAL_SHARE or len(held) < least or (bool(counts) and not taken)
+        # Training keeps at least half of each class's objects.
+        is_spare = all(2 * (taken[label] + counts[label]) <= totals[label] for label in counts)
+        has_room = len(held) + len(group) <= most or (not taken and 2 * len(group) <= count)
+        if is_wanted and is_spare and has_room:
+            held.update(group)
+            taken += counts
     return held
 
 
-def _original_name(record: dict) -> tuple[Path, str]:
-    path = Path(record["file_name"])
-    return path.parent, _COPY_MARKS.sub("", path.stem)
+def _lot(seed: int, name: object) -> float:
+    """From 0 to 1, and the same on every machine."""
+    return int.from_bytes(hashlib.sha256(os.fsencode(f"{seed} {name}")).digest()[:8]) / 2**64
 
 
-def _thumbnail(record: dict) -> np.ndarray:
-    """Of unit length and zero mean."""
-    grey = cv2.cvtColor(read_image(record["file_name"]), cv2.COLOR_BGR2GRAY)
-    small = cv2.resize(grey, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA).astype(np.float32)
-    centred = (small - small.mean()).flatten()
-    return centred / max(float(np.linalg.norm(centred)), 1e-6)
+def folds(dataset: Dataset, count: int) -> list[list[dict]]:
+    """Up to `count` parts of about one size, with copies and the frames of a clip in the same."""
+    grouping = Grouping(dataset.records)
+    groups = grouping.groups(_VAL_SHARE)
+    parts: list[list[dict]] = [[] for _ in range(count)]
+    for group in sorted(groups, key=lambda x: (-len(x), _lot(0, dataset[x[0]]["name"]))):
+        min(parts, key=len).extend(dataset[position] for position in group)
+    return [part for part in parts if part]

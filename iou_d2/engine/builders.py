@@ -14,6 +14,7 @@ from ..checkpoint.matching import Need, check_can_start_from_nothing, load_weigh
 from ..config.saving import restore_data_sets
 from ..data import ImageMapper, load_dataset
 from ..data.dataset import Category, Dataset, class_names
+from ..data.sides import Sides
 from ..data.sources import Split, Splits, given_classes, prepared, read_splits
 from ..devices import choose_device
 from ..errors import UserError
@@ -34,12 +35,12 @@ def dataset_node(cfg: DictConfig, split: Split) -> DictConfig | None:
     return None
 
 
-def read_data(cfg: DictConfig, *wanted: Split) -> Splits:
+def read_data(cfg: DictConfig, *wanted: Split, earlier: Sides | None = None) -> Splits:
     restore_data_sets(cfg)
     names = {
         split: plain(node.get("names")) for split in wanted if (node := dataset_node(cfg, split))
     }
-    return read_splits(plain(cfg.data), names)
+    return read_splits(plain(cfg.data), names, earlier)
 
 
 def as_configured(
@@ -49,7 +50,8 @@ def as_configured(
     node = cfg.dataloader["train" if split == "train" else "test"].dataset
     keypoints = OmegaConf.select(cfg, f"{LOADERS[split]}.mapper.use_keypoint", default=True)
     filters = node.get("filter_empty", False), node.get("min_keypoints", 0) * keypoints
-    return prepared(dataset, classes, plain(cfg.data.white_levels), *filters)
+    levels = plain(cfg.data.white_levels)
+    return prepared(dataset, classes, levels, *filters, node.get("filter_unlabelled", False))
 
 
 def classes_of(weights: Weights, given: Sequence | None, data: Dataset | None) -> list[Category]:

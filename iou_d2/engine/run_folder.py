@@ -24,6 +24,7 @@ class RunFolder:
         self.path = Path(path)
         self.config = self.path / "config.yaml"
         self.plan = self.path / "plan.json"
+        self.sides = self.path / "split.json"
         self.final = self.path / "model_final.pth"
         self.best = self.path / "model_best.pth"
         self.metrics = self.path / "metrics.json"
@@ -43,7 +44,11 @@ class RunFolder:
         """What is here under the names that a training or an evaluation writes."""
         return [
             *self.weight_files(),
-            *(path for path in (self.results, self.metrics, self.config) if path.exists()),
+            *(
+                path
+                for path in (self.results, self.metrics, self.config, self.sides)
+                if path.exists()
+            ),
         ]
 
     def latest(self) -> Weights | None:
@@ -69,7 +74,9 @@ class RunFolder:
             return latest
         taken = self.taken()
         # A training that died before its first checkpoint leaves nothing of worth.
-        if taken and not (self._is_training() and set(taken) <= {self.config, self.metrics}):
+        if taken and not (
+            self._is_training() and set(taken) <= {self.config, self.metrics, self.sides}
+        ):
             ours = self.weight_files() and not resume and not self._has_foreign_config()
             raise UserError(
                 f"{self.path} already holds a run or results ({taken[0].name}). "

@@ -13,9 +13,11 @@ from omegaconf import DictConfig, OmegaConf
 
 from ..checkpoint.files import Weights, read_weights
 from ..checkpoint.matching import Need
-from ..config.saving import catalog_entry
+from ..config.loading import read_saved_config
+from ..config.saving import catalog_entry, is_saved_config
 from ..data import ImageMapper
 from ..data.dataset import Category, Dataset, class_names
+from ..data.sides import Sides
 from ..data.sources import Splits, given_classes, prepared, white_levels
 from ..devices import choose_device
 from ..errors import UserError
@@ -24,6 +26,7 @@ from ..planning import Choice, Hardware, Plan, apply_plan, classes_choice, make_
 from ..planning.symmetries import symmetry_users
 from ..planning.symmetry_probe import Effect, probe
 from . import builders
+from .run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +81,7 @@ def set_up_training(
     """`earlier` is the saved config of the run that is `resumed`."""
     cfg.pop("evaluated", None)
     apply_plan(cfg, [absolute_paths(cfg), _carried_over(cfg, earlier)])
-    splits = builders.read_data(cfg, "train", "val")
+    splits = builders.read_data(cfg, "train", "val", earlier=earlier_sides(cfg, bool(resumed)))
     train, val = splits.train, splits.val
     if train is None and builders.dataset_node(cfg, "train"):
         raise UserError("training needs data.path, or data.train_json and data.image_root")
@@ -90,7 +93,7 @@ def set_up_training(
     facts, measurements = [classes_choice(cfg, classes), *_registered_data(cfg)], None
     if train:
         if not train.objects():
-            raise UserError(f"{train.source} has no objects to train on")
+            raise train.nothing_to_train_on()
         levels = plain(cfg.data.white_levels) or white_levels(train)
         held_out = splits.drawn and list(map(as_literal, splits.drawn))
         facts.append(Choice({"data.white_levels": levels or None, "data.val_images": held_out}))
@@ -119,6 +122,18 @@ def _hardware(cfg: DictConfig) -> Hardware:
     # Every process must make the same plan, whatever its machine.
     cores = min(comm.all_gather(max(1, cores // comm.get_local_size())))
     return Hardware(choose_device(cfg.train.device), comm.get_world_size(), cores)
+
+
+def earlier_sides(cfg: DictConfig, resuming: bool = False) -> Sides:
+    """Which images the starting weights have learnt from, if they lie in a run's folder."""
+    weights = Path(cfg.train.init_checkpoint).expanduser()
+    if not (resuming or weights.is_file()):
+        return Sides()
+    folder = RunFolder(cfg.train.output_dir if resuming else weights.parent)
+    val_images = None
+    if not folder.sides.exists() and is_saved_config(folder.config):
+        val_images = plain(OmegaConf.select(read_saved_config(folder.config), "data.val_images"))
+    return Sides.load(folder.sides, val_images)
 
 
 def _carried_over(cfg: DictConfig, earlier: DictConfig | None) -> Choice:

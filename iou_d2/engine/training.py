@@ -87,6 +87,7 @@ def run_training(cfg: DictConfig, resume: bool = False) -> dict[str, float]:
         trainer.register_hooks([hooks.IterationTimer(), schedule, evaluation])
         if comm.is_main_process():
             write_text(folder.config, text)
+            splits.earlier.including(splits.train, splits.val).save(folder.sides)
             if not resumed:
                 write_text(folder.plan, plan_text(plan))
             folder.rewind_metrics(start)

@@ -1,15 +1,16 @@
 import shutil
 from collections import Counter
-from pathlib import Path
 
 import cv2
 import numpy as np
+import pytest
 
+from iou_d2 import Refiner
 from iou_d2.cli.main import main
-from iou_d2.commands import audit
 from iou_d2.commands import refined_boxes as moves
 from tests.support import oracles, runs
 from tests.support.annotations import corners
+from tests.support.exports import coco, everything, write, yolo
 from tests.support.models import ZOOM_SETTINGS
 from tests.support.pages import NAME, Page
 
@@ -20,24 +21,35 @@ def test_close_ups_read_each_image_once_and_keep_their_order(tmp_path, monkeypat
     for grey in (50, 90):
         cv2.imwrite(str(tmp_path / f"{grey}.png"), np.full((99, 99, 3), grey, np.uint8))
     box = [30, 30, 60, 60]
-    listed = [moves.Move(tmp_path / f"{x}.png", None, box, box, 0, 0) for x in (90, 50, 90)]
+    listed = [moves.Move(tmp_path / f"{x}.png", None, 0, box, box, 0, 0, 1) for x in (90, 50, 90)]
     assert [x[120, 120, 0] for x in moves.close_ups(listed, None)] == [90, 50, 90]
     assert len(reads) == 2
 
 
-def test_audit_judges_each_image_by_a_model_that_did_not_see_it(shapes, tmp_path, monkeypatch):
-    judged = []
-    monkeypatch.setattr(audit, "_trained", lambda x, *_: {Path(y["file_name"]) for y in x.records})
-    monkeypatch.setattr(audit, "_judge", lambda seen, x, *_: judged.append((x, x in seen)) or [])
-    content = runs.read(shapes / "train.json")
-    for count in (2, 3, 10):
-        images = content["images"][:count]
-        boxes = [x for x in content["annotations"] if x["image_id"] in {y["id"] for y in images}]
-        given = runs.write(tmp_path / "a.json", content | {"images": images, "annotations": boxes})
-        judged.clear()
-        places = ["--image-root", str(shapes), "--output", str(tmp_path / str(count))]
-        assert main(["audit", str(given), *places]) == 0
-        assert sorted(judged) == [(shapes / x["file_name"], False) for x in images]
+QUICK = [*ZOOM_SETTINGS, "train.max_iter=1"]
+
+
+@pytest.mark.parametrize("count", [2, 7])
+def test_audit_judges_each_box_once_by_a_model_that_did_not_see_it(tmp_path, monkeypatch, count):
+    names = [f"images/{k}.png" for k in range(count)]
+    description = {"data.yaml": "train: images\nval: images\nnames: [cat]"}
+    data = write(tmp_path / "data", yolo(*names) | description | {"other.json": coco(names[0])})
+    judged, refine = [], Refiner.__call__
+
+    def noting(refiner, image, *boxes):
+        taught = runs.read(refiner.cfg.data.train_json)["images"]
+        judged.append(any((cv2.imread(x["file_name"]) == image).all() for x in taught))
+        return refine(refiner, image, *boxes)
+
+    monkeypatch.setattr(Refiner, "__call__", noting)
+    command = ["audit", str(data), "--output", str(tmp_path / "out"), *QUICK]
+    assert main(command) == 1
+    assert main([*command, "data.format=yolo"]) == 0
+    assert judged == [False] * count
+    rows = runs.read(tmp_path / "out/audit.json")
+    assert sorted(row["file_name"] for row in rows) == [str(data / name) for name in names]
+    corrected = everything(data, tmp_path / "out/corrected", image_root=data)
+    assert corrected.keys() == set(names)
 
 
 def test_audit_finds_loose_labels_and_corrects_only_those(shapes, tmp_path, capsys):

@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import cv2
@@ -8,6 +9,7 @@ from iou_d2.cli.main import main
 from tests.support import oracles, runs
 from tests.support.annotations import corners
 from tests.support.commands import refine
+from tests.support.exports import LINE, advice, coco, write, yolo
 
 
 def refine_with_head(run, boxes, shapes, output, *arguments):
@@ -53,8 +55,8 @@ def test_refine_recovers_loosened_annotations(request, run, shapes, tmp_path):
         assert 0 < new.pop("pred_iou") <= 1
         new["bbox"] = old["bbox"]
     assert refined == loose
-    listed = [x["given_iou"] for x in runs.read(tmp_path / "out.loose.json")]
-    assert listed == sorted(listed)
+    listed = [x["looseness"] for x in runs.read(tmp_path / "out.loose.json")]
+    assert listed == sorted(listed, reverse=True)
     assert len(listed) == 12
     assert cv2.imread(str(tmp_path / "out.loose.jpg")) is not None
 
@@ -164,3 +166,32 @@ def test_refine_rescores_and_prints_what_it_gained(refiner_run, shapes, tmp_path
 
     assert refine(refiner_run, shapes / "val.json", tmp_path / "c.json", *labels) == 0
     assert "made these boxes worse" in capsys.readouterr().out
+
+
+SCORED = coco("a.png", label="ellipse", score=0.9)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        yolo("images/a.png", text=f"{LINE} 0.9")
+        | {"data.yaml": "train: images\nval: images\nnames: [ellipse]"},
+        {"a.png": None, "train.json": SCORED, "val.json": SCORED},
+    ],
+)
+def test_a_box_in_two_splits_is_not_its_own_duplicate(refiner_run, tmp_path, capsys, files):
+    assert refine(refiner_run, write(tmp_path / "data", files), tmp_path / "out", "--rescore") == 0
+    assert "removed 0 duplicates" in capsys.readouterr().out
+    written = [path for path in tmp_path.glob("out/**/*.*") if path.stem in ("a", "train", "val")]
+    assert written
+    assert all(re.search(r"^0 0\.|bbox", path.read_text()) for path in written)
+
+
+def test_refine_takes_the_advice_on_several_formats(refiner_run, tmp_path, capsys):
+    files = yolo("a.png") | {"classes.txt": "ellipse", "c.json": coco("a.png", label="ellipse")}
+    data = write(tmp_path / "data", files)
+    assert refine(refiner_run, data, tmp_path / "out") == 1
+    assert refine(refiner_run, data, tmp_path / "b.json", advice(capsys.readouterr().err)) == 0
+    assert 0 <= runs.read(tmp_path / "b.loose.json")[0]["support"] <= 1
+    assert refine(refiner_run, data, tmp_path / "out", "--set", "data.format=yolo") == 0
+    assert (tmp_path / "out/a.txt").read_text() != LINE

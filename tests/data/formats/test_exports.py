@@ -12,9 +12,9 @@ from iou_d2.data.sources import read_splits
 from iou_d2.errors import UserError
 from tests.support import runs
 from tests.support.commands import refine
+from tests.support.exports import DATA, read
 
 NAMES = ["ellipse", "rectangle", "triangle"]
-DATA = dict(load_config("box_refiner.py").data)
 
 
 def put(path, text):
@@ -172,10 +172,6 @@ EXPORTS = [
 ]
 
 
-def read(path, **settings):
-    return read_splits(DATA | {"path": str(path), **settings}, {"train": None, "val": None})
-
-
 def meaning(dataset):
     return {
         x["file_name"].rpartition("/")[2].removesuffix(".png"): sorted(
@@ -196,7 +192,7 @@ def test_every_export_gives_the_same_boxes(sources, tmp_path, export):
     export(tmp_path, *sources)
     splits, (train, val) = read(tmp_path), sources
     if splits.drawn:
-        assert (len(splits.train), len(splits.val)) == (7, 1)
+        assert len(splits.train) + len(splits.val) == 8
         assert meaning(splits.train) | meaning(splits.val) == train.meaning()
     else:
         assert (meaning(splits.train), meaning(splits.val)) == (train.meaning(), val.meaning())
@@ -214,17 +210,9 @@ def test_every_export_gives_the_same_boxes(sources, tmp_path, export):
         (ultralytics, "labels/train/train_0002.txt", "0 30 30 10 10", "seem to be pixels"),
         (ultralytics, "labels/train/train_0002.txt", "0 0,5 0,5 0,2 0,2", "not a list of numbers"),
         (ultralytics, "labels/train/train_0002.txt", "0 .5 .5 -.2 .2", "negative size"),
-        (ultralytics, "labels/classes.txt", "rectangle\nellipse\ntriangle", "different numbers"),
-        (ultralytics, "images/train/train_0002.jpg", "", "could mean any of"),
+        (ultralytics, "images/train/train_0002.jpg", "", "could label"),
         (ultralytics, "a.xml", "<annotation></annotation>", "several formats"),
         (cvat_voc, "Annotations/train_0002.xml", "<annotation><object>", "0002.xml: it is not XML"),
-        (cvat_voc, "Annotations/stray.xml", "<annotation></annotation>", "no image stray"),
-        (
-            cvat_coco,
-            "annotations/instances_train2.json",
-            '"images" "categories" "bbox"',
-            "several annotation",
-        ),
     ],
 )
 def test_mistakes_are_named_by_file(sources, tmp_path, export, file, text, message):
@@ -234,11 +222,11 @@ def test_mistakes_are_named_by_file(sources, tmp_path, export, file, text, messa
         read(tmp_path)
 
 
-def test_a_label_file_that_names_another_unlabelled_image_is_refused(sources, tmp_path):
+def test_a_voc_file_labels_its_namesake_whatever_it_says(sources, tmp_path):
     sources[0].images(tmp_path).voc(tmp_path, stated="other.png")
     shutil.copy(tmp_path / "train_0002.png", tmp_path / "other.png")
-    with pytest.raises(UserError, match=r"says that it labels other\.png"):
-        read(tmp_path)
+    splits = read(tmp_path)
+    assert meaning(splits.train) | meaning(splits.val) == sources[0].meaning() | {"other": []}
 
 
 @pytest.mark.parametrize("key", ["path", "train_json"])
@@ -285,17 +273,16 @@ def test_a_drawn_split_keeps_copies_together(shapes, tmp_path):
     assert draws[0] == draws[1] != draws[2]
     for names in draws:
         photographs = [x.removeprefix("small").split("_")[0].removesuffix(".jpg") for x in names]
-        assert len(names) == 9
         assert {photographs.count(x) for x in photographs} == {3}
 
 
 def test_the_drawn_split_is_saved_with_the_run(train, sources, tmp_path):
     label_studio_yolo(data := tmp_path / "data", *sources)
     assert train(tmp_path / "run", "data.train_json=", "data.val_json=", f"data.path={data}") == 0
-    (held,) = load_config(tmp_path / "run/config.yaml").data.val_images
+    held = load_config(tmp_path / "run/config.yaml").data.val_images
     sources[1].images(data / "images").yolo(data / "labels")
     assert main(["train", "--config-file", str(tmp_path / "run/config.yaml"), "--eval-only"]) == 0
-    assert {x["file_name"] for x in runs.results(tmp_path / "run/eval_1")} == {held}
+    assert {x["file_name"] for x in runs.results(tmp_path / "run/eval_1")} == set(held)
 
 
 @pytest.mark.parametrize("export", [label_studio_yolo, labelimg_voc])

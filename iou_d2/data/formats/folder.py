@@ -1,0 +1,100 @@
+"""The files of an export, and a record of those that are not used."""
+
+import logging
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from ...errors import UserError, listing
+from ..images import is_image, walk
+from .names import as_parts
+
+logger = logging.getLogger(__name__)
+
+# Where Ultralytics and YOLOv5 save their predictions and the pictures with those drawn in.
+_PREDICTIONS = re.compile(
+    r"(^|/)(runs/(detect|segment|pose|obb|track|train|val)|predict-?\d*/labels)/"
+)
+_SHOWN_FILES = 3
+
+
+def absolute(path: Path) -> Path:
+    """Without "..", but with its links, whose names may tell the split."""
+    return Path(os.path.normpath(path.absolute()))
+
+
+class ExportFolder:
+    """Labels are looked for under `root`, and images under `image_root` or else there too.
+
+    Args:
+        exclude: files and folders to leave out, relative to `root`.
+    """
+
+    def __init__(
+        self, root: Path, image_root: Path | None = None, exclude: Sequence[str] = ()
+    ) -> None:
+        self.root, self.image_root = absolute(root), absolute(image_root or root)
+        self.exclude = list(exclude)
+        self.excluded = {absolute(root.joinpath(*as_parts(name))) for name in exclude}
+        if missing := [path for path in self.excluded if not path.exists()]:
+            raise UserError(f"data.exclude names what is not there:{listing(missing)}")
+        self.notes: dict[str, dict[Path, None]] = defaultdict(dict)
+        # Class lists, split lists and descriptions, without which a copy of the labels means less.
+        self.companions: list[Path] = []
+
+    def is_excluded(self, path: Path) -> bool:
+        return bool(self.excluded) and not self.excluded.isdisjoint([path, *path.parents])
+
+    def walk(self, folder: Path) -> list[Path]:
+        files = []
+        for path in walk(folder):
+            if self.is_excluded(path):
+                self.note("left out by data.exclude", [path])
+            elif _PREDICTIONS.search(path.as_posix()[len(folder.as_posix()) :]):
+                self.note("left out, as they are a detector's output", [path])
+            else:
+                files.append(path)
+        return files
+
+    @cached_property
+    def files(self) -> list[Path]:
+        return self.walk(self.root)
+
+    @cached_property
+    def images(self) -> list[Path]:
+        files = self.files if self.image_root == self.root else self.walk(self.image_root)
+        return list(filter(is_image, files))
+
+    def with_suffix(self, *suffixes: str) -> list[Path]:
+        return [path for path in self.files if path.suffix.lower() in suffixes]
+
+    def name_of(self, path: Path) -> Path:
+        """Within the export. A file that lies outside it keeps its whole path."""
+        root = (self.image_root if is_image(path) else self.root).parts
+        return Path(*path.parts[len(root) :]) if path.parts[: len(root)] == root else path
+
+    def exclusion_hint(self, path: Path) -> str:
+        names = ",".join(f'"{name}"' for name in [*self.exclude, self.name_of(path).as_posix()])
+        return f"data.exclude='[{names}]'"
+
+    def either(self, first: Path, other: Path) -> str:
+        """Ends a message about two files of which only one can be right."""
+        hint = self.exclusion_hint(other if other.parent == first.parent else other.parent)
+        return f"{first} or {other}. Leave one out, as with {hint}"
+
+    def note(self, what_happened: str, paths: Iterable[Path]) -> None:
+        for path in paths:
+            self.notes[what_happened][path] = None
+
+    def log_summary(self) -> None:
+        lines = []
+        for what_happened, paths in self.notes.items():
+            names = [self.name_of(path).as_posix() for path in list(paths)[:_SHOWN_FILES]]
+            if len(paths) > len(names):
+                names.append("...")
+            lines.append(f"{len(paths)} {what_happened}: {', '.join(names)}")
+        if lines:
+            logger.warning(f"Of the files in {self.root}:{listing(lines)}")

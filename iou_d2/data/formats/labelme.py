@@ -1,0 +1,202 @@
+"""LabelMe: a JSON file of shapes for each image, which may hold the image itself."""
+
+import base64
+import math
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import pycocotools.mask as rle
+
+from ...errors import UserError
+from ...files import read_bytes, read_json
+from ..conventions import hull, numbers
+from ..dataset import tidy_name
+from ..images import read_image
+from ..likeness import is_same_picture
+from ..records import WHERE, Faults
+from .folder import ExportFolder
+from .given_splits import find_split_lists, samples_by_split
+from .image_index import image_as_written
+from .labels import FileLabels, Labels, json_like, text_has
+from .names import as_parts
+from .pairing import add_pair, pair_by_name, with_neighbours
+
+_WITH_AREA = ("rectangle", "polygon", "circle", "mask", "oriented_rectangle", "rotation")
+_WITHOUT_AREA = ("point", "points", "line", "linestrip")
+# LabelMe's own converters give these names to what is not an object.
+_NO_CLASS = ("__ignore__", "_background_")
+# A multiple of four, so that the polygon touches the box. It has 99.8% of the circle's area.
+_CIRCLE_CORNERS = 64
+
+
+def label_files(export: ExportFolder) -> list[Path]:
+    files = export.with_suffix(".json")
+    return [path for path in files if text_has(path, r'"shapes"\s*:', r'"image(Path|Data)"\s*:')]
+
+
+def find(export: ExportFolder, recognised: list[Path]) -> list[Labels]:
+    """As in LabelMe, the image is the embedded one, or else that at `imagePath`."""
+    documents = {label: _outline(label) for label in recognised}
+    stated = {
+        label: image_as_written(document.get("imagePath"), label.parent)
+        for label, document in documents.items()
+    }
+
+    def stated_name(label: Path) -> str:
+        return "".join(as_parts(documents.get(label, {}).get("imagePath") or "")[-1:])
+
+    labels = with_neighbours(export, recognised, ".json")
+    by_name = pair_by_name(export, labels, export.images, stated=stated_name)
+    namesakes = {label: image for image, label in by_name.items()}
+    pairs: dict[Path, Path] = {}
+    for label in labels:
+        images = [image for image in (stated.get(label), namesakes.get(label)) if image]
+        if documents.get(label, {}).get("imageData"):
+            images = [next((image for image in images if _embeds(label, image)), label)]
+        if images and not export.is_excluded(images[0]):
+            add_pair(pairs, images[0], label, export)
+    unused = [label for label, document in documents.items() if document.get("has_other_shapes")]
+    export.note("label files have points, lines or ignored regions, which are left out", unused)
+    lists = find_split_lists(export, pairs, export.with_suffix(".txt"))
+    samples = samples_by_split(export, pairs, recognised, lists)
+    return [LabelMeLabels(export, split, part) for split, part in samples.items()]
+
+
+def _outline(label: Path) -> dict[str, Any]:
+    """What pairing needs to know of a file. Its faults are listed later, with those of others."""
+    with suppress(UserError, AttributeError, KeyError, TypeError):
+        document = read_json(label)
+        return {
+            "imagePath": document.get("imagePath"),
+            "imageData": bool(document.get("imageData")),
+            "has_other_shapes": not all(map(_is_object, document["shapes"])),
+        }
+    return {}
+
+
+def _embeds(label: Path, image: Path) -> bool:
+    """Whether the file is the embedded picture. LabelMe may have compressed that anew."""
+    try:
+        embedded = base64.b64decode(read_json(label)["imageData"])
+        return embedded == read_bytes(image) or is_same_picture(
+            read_image(label), read_image(image)
+        )
+    except (TypeError, ValueError):
+        return True  # the embedded copy is damaged, or the file is and will be named
+
+
+def _kind(shape: dict) -> str:
+    return shape.get("shape_type") or "polygon"  # the only shape of early versions
+
+
+def _is_object(shape: dict) -> bool:
+    return _kind(shape) not in _WITHOUT_AREA and shape["label"] not in _NO_CLASS
+
+
+class LabelMeLabels(FileLabels):
+    def read(self, label: Path, image: dict, faults: Faults) -> list[dict]:
+        document, size = read_json(label), (image["height"], image["width"])
+        image.update(height=document.get("imageHeight"), width=document.get("imageWidth"))
+        groups = defaultdict(list)
+        for index, shape in enumerate(document["shapes"]):
+            if _is_object(shape):
+                group = shape.get("group_id")
+                groups[index if group is None else (shape["label"], group)].append(index)
+
+        def parse(entry: dict) -> dict:
+            return entry | _object([document["shapes"][index] for index in entry["_indices"]], size)
+
+        entries = [
+            {WHERE: f"{label}, shape {indices[0] + 1}", "_indices": indices}
+            for indices in groups.values()
+        ]
+        return list(faults.each("shapes", entries, parse))
+
+    def rewrite(self, label: Path, image: dict, changed: list[dict], gone: list[dict]) -> bytes:
+        document = read_json(label)
+        for entry in changed:
+            shape = document["shapes"][entry["_indices"][0]]
+            (left, top, old_width, old_height), _ = entry["_given"]
+            x, y, width, height = entry["bbox"]
+            # Each point stays the corner that it was, however the rectangle was drawn.
+            shape["points"] = [
+                [
+                    round(x + width, 3) if float(point_x) > left + old_width / 2 else x,
+                    round(y + height, 3) if float(point_y) > top + old_height / 2 else y,
+                ]
+                for point_x, point_y in shape["points"]
+            ]
+            if entry["score"] is not None:
+                shape["score"] = entry["score"]
+        unwanted = {index for entry in gone for index in entry["_indices"]}
+        shapes = enumerate(document["shapes"])
+        document["shapes"] = [shape for index, shape in shapes if index not in unwanted]
+        return json_like(label, document)
+
+
+def _object(shapes: list[dict], size: tuple[int, int]) -> dict:
+    """The shapes of one label and group are one object. A rectangle gives it no mask."""
+    first = shapes[0]
+    if not (name := tidy_name(first["label"] or "")):
+        raise UserError("the label is empty")
+    outlines = [_points(shape) for shape in shapes]
+    kinds = list(map(_kind, shapes))
+    entry: dict[str, Any] = {
+        "_name": name,
+        "_movable": kinds == ["rectangle"] and not first.get("locked"),
+        "score": first.get("score"),  # tools that build on LabelMe add it to predictions
+    }
+    polygons = [
+        outline
+        for outline, kind in zip(outlines, kinds, strict=True)
+        if kind not in ("rectangle", "mask") and len(outline) >= 6
+    ]
+    masks = [_mask(shape, size) for shape in shapes if _kind(shape) == "mask"]
+    points = [
+        value
+        for outline, kind in zip(outlines, kinds, strict=True)
+        if kind != "mask"
+        for value in outline
+    ]
+    for x, y, width, height in map(rle.toBbox, masks):
+        points += [float(x), float(y), float(x + width), float(y + height)]
+    if masks:
+        merged = rle.merge(masks + (rle.frPyObjects(polygons, *size) if polygons else []))
+        entry["segmentation"] = merged | {"counts": merged["counts"].decode()}
+    elif polygons:
+        entry["segmentation"] = polygons
+    return entry | {"bbox": hull(points)}
+
+
+def _points(shape: dict) -> list[float]:
+    """[x, y, x, y, ...]. A circle is saved as its centre and a point on it."""
+    points = numbers([value for x, y in shape["points"] for value in (x, y)], "points")
+    if (kind := _kind(shape)) not in _WITH_AREA:
+        raise UserError(f"the shape_type {kind!r} is unknown")
+    if not points or (kind in ("circle", "mask") and len(points) != 4):
+        raise UserError(f"a {kind} cannot have {len(points) // 2} points")
+    if kind != "circle":
+        return points
+    angles = np.linspace(0, 2 * np.pi, _CIRCLE_CORNERS, endpoint=False)
+    radius = math.dist(points[:2], points[2:])
+    outline = points[:2] + radius * np.column_stack([np.cos(angles), np.sin(angles)])
+    return outline.flatten().tolist()
+
+
+def _mask(shape: dict, size: tuple[int, int]) -> Any:
+    """RLE of the whole image. The shape holds a PNG patch, whose top left is its first point."""
+    png = np.frombuffer(base64.b64decode(shape["mask"]), np.uint8)
+    patch = cv2.imdecode(png, cv2.IMREAD_GRAYSCALE) if png.size else None
+    if patch is None:
+        raise UserError("the mask is not a PNG image")
+    rows, columns = np.nonzero(patch)
+    left, top = (int(float(value)) for value in shape["points"][0])
+    rows, columns = rows + top, columns + left
+    inside = (rows >= 0) & (rows < size[0]) & (columns >= 0) & (columns < size[1])
+    whole = np.zeros(size, np.uint8, order="F")
+    whole[rows[inside], columns[inside]] = 1
+    return rle.encode(whole)
