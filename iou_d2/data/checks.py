@@ -40,11 +40,13 @@ def check_labels(
     dropped: Counter[str] = Counter()
     predictions = []
 
-    def add(box: Box) -> None:
-        if box.entry.get("id") is not None:
-            if (key := id_key(box.entry["id"])) in ids:
+    def claim_id(entry: dict) -> None:
+        if entry.get("id") is not None:
+            if (key := id_key(entry["id"])) in ids:
                 raise UserError("the id is repeated from an earlier annotation")
             ids.add(key)
+
+    def add(box: Box) -> None:
         if min_score is None and box.score is not None and box.score < 1:
             predictions.append(walker.faults.where)
         elif box.score is not None and box.score < (min_score or 0):
@@ -57,6 +59,7 @@ def check_labels(
             annotation = _annotation(box, positions[id_key(box.category["id"])])
             records[id_key(box.image.entry["id"])]["annotations"].append(annotation)
 
+    list(walker.faults.each("annotations", content["annotations"], claim_id))
     walker.walk("annotations", content["annotations"], add)
     walker.report()
     if predictions:

@@ -52,14 +52,15 @@ def pair_by_name(
         words = subject_of(folder)
         return [words[:length] for length in range(len(words))]
 
-    pairs: dict[Path, Path] = {}
-    for image_keys, label_keys in [
+    rules: list[tuple[FolderKeys, FolderKeys]] = [
         (by_layout, by_path),
         (by_path, by_path),
         (by_subject, by_subject),
         (by_wider_subject, by_subject),
         (by_subject, by_wider_subject),
-    ]:
+    ]
+    pairs: dict[Path, Path] = {}
+    for image_keys, label_keys in rules:
         found = _pair(
             export, _keyed(export, images, image_keys), _keyed(export, labels, label_keys), stated
         )
