@@ -2,6 +2,8 @@ PREFIX := $(CURDIR)/.conda
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))) $(MAMBA_EXE) $(CONDA_EXE))
 RUN := PATH="$(PREFIX)/bin:$$PATH" PYTHONNOUSERSITE=1
 PIP := $(RUN) python -m pip install --quiet --root-user-action=ignore
+# Without a GPU's driver, `make env` spends no time on the CUDA kernels.
+FORCE_CUDA ?= $(if $(shell command -v nvidia-smi),,0)
 SITE = $(shell $(RUN) python -c "import sysconfig; print(sysconfig.get_path('purelib'))")
 OPERATOR_TESTS := tests/ops/test_pooling.py tests/ops/test_nms.py
 
@@ -76,7 +78,7 @@ gpu-check: $(if $(GPU_ENV),,gpu-env)
 	@echo "Installing PyTorch and the other packages, and building the extension"
 	@$(if $(TORCH_INDEX),$(PIP) --index-url "$(TORCH_INDEX)" torch torchvision)
 	@$(PIP) --group build --group dev
-	@IOU_D2_REQUIRE_KERNELS=1 $(PIP) --no-build-isolation --editable ".[export]"
+	@IOU_D2_REQUIRE_KERNELS=1 FORCE_CUDA=$(FORCE_CUDA) $(PIP) --no-build-isolation --editable ".[export]"
 	@$(PIP) --no-deps --group openvino
 	@touch $@
 

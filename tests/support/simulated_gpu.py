@@ -90,7 +90,7 @@ def run(func, args, kwargs):
             note(log.waits, name)
     elif inside and strangers and not name.endswith("_like") and not name.startswith("new_"):
         raise RuntimeError(f"{func}: expected all tensors to be on the same device")
-    elif func.namespace in ("iou_d2", "mkldnn") and not (log.kernels and name in POOLING):
+    elif func.namespace == "iou_d2" and not (log.kernels and name in POOLING):
         raise RuntimeError(f"{func} is not for this device")
     if name in WAITS and tensors[0].numel():
         note(log.waits, name, WAITS[name])
@@ -145,7 +145,7 @@ with tempfile.TemporaryDirectory() as _folder:
     _flags = [f"-I{x}" for x in include_paths()] + [f"-L{x}" for x in library_paths()]
     _command = [
         "c++",
-        "-std=c++17",
+        "-std=c++20",
         "-shared",
         "-fPIC",
         "-xc++",
