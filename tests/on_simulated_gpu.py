@@ -69,7 +69,7 @@ def stock_counts(kind, methods):
 )
 def test_no_method_waits_much_more_than_stock(kind, method):
     """With PrRoIPool's twin, which waits more than its kernels."""
-    stock = stock_counts(kind, "cascade" * (method == "cascade"))
+    stock = stock_counts(kind, "cascade" if method == "cascade" else "")
     for phase, (waits, _) in counts(tiny_config(kind, method)).items():
         assert waits.total() <= stock[phase][0].total() + 3, (phase, waits)
 
@@ -86,8 +86,10 @@ def test_iou_net_launches_few_operations():
         ("retinanet", torch.bfloat16, (3, 0)),
     ],
 )
-def test_all_methods_together(kind, dtype, objects):
-    assert counts(tiny_config(kind, EVERYTHING[kind]), dtype is torch.float16, dtype, objects)
+def test_all_methods_together_stay_on_the_device(kind, dtype, objects):
+    cfg = tiny_config(kind, EVERYTHING[kind])
+    for phase, (waits, launches) in counts(cfg, dtype is torch.float16, dtype, objects).items():
+        assert 10 * waits.total() < launches, (phase, waits)
 
 
 @pytest.mark.parametrize("kernels", [False, True])

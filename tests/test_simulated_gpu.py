@@ -7,7 +7,7 @@ from tests.support import runs
 
 
 @pytest.mark.skipif(
-    torch.version.cuda or sys.platform != "linux", reason="needs a CPU build on Linux"
+    torch.cuda.is_available() or sys.platform != "linux", reason="needs Linux without a GPU"
 )
 def test_the_gpu_path_on_a_stand_in(monkeypatch):
     monkeypatch.setenv("PYTORCH_JIT", "0")  # TorchScript runs below the stand-in's reach

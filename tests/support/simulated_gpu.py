@@ -1,4 +1,4 @@
-"""A strict stand-in for a GPU, on a CPU-only PyTorch.
+"""A strict stand-in for a GPU, on a machine that has none.
 
 Tensors say `cuda:0`, get CUDA's autocast rules, compute on the CPU, refuse what CUDA refuses, and
 count the host's waits. The waits are modelled: this cannot test cuDNN, NCCL or CUDA kernels.
@@ -115,6 +115,8 @@ class Literals(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if func is torch.nn.functional.scaled_dot_product_attention:  # it would ask for cuDNN
+            return aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
         if func is torch.Tensor.new_tensor:
             like = {"dtype": args[0].dtype, "device": args[0].device}
             func, args, kwargs = torch.tensor, args[1:], like | kwargs
