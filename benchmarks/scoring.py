@@ -1,4 +1,4 @@
-"""COCO's box metrics beside three other scorers, on generated results with 80 classes."""
+"""COCO's box metrics beside other scorers, on generated results with 80 classes."""
 
 import contextlib
 import io
@@ -8,7 +8,6 @@ from importlib.util import find_spec
 
 import numpy as np
 import torch
-from detectron2.evaluation.fast_eval_api import COCOeval_opt
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -47,7 +46,7 @@ def _peer(name: str) -> tuple[type, type]:
         import faster_coco_eval
 
         return faster_coco_eval.COCO, faster_coco_eval.COCOeval_faster
-    return COCO, COCOeval if name == "pycocotools" else COCOeval_opt
+    return COCO, COCOeval
 
 
 def measure(count: int, scorer: str) -> tuple[float, float, list[float]]:
@@ -86,11 +85,9 @@ def measure(count: int, scorer: str) -> tuple[float, float, list[float]]:
 
 
 def run(_: Namespace) -> None:
-    peers = [
-        "pycocotools",
-        "COCOeval_opt",
-        *["faster-coco-eval"] * bool(find_spec("faster_coco_eval")),
-    ]
+    peers = ["pycocotools"]
+    if find_spec("faster_coco_eval"):
+        peers.append("faster-coco-eval")
     rows = []
     for count in (200, 5000):
         seconds, memory, numbers = in_new_process(measure, count, "ours")

@@ -10,7 +10,7 @@ from iou_d2.config import load_config
 from iou_d2.config.saving import as_saved
 from iou_d2.errors import UserError
 from tests.support import runs
-from tests.support.yacs import tutorial_config
+from tests.support.yacs_configs import tutorial_config
 
 NAMES = ["ellipse", "rectangle", "triangle"]
 

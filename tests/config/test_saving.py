@@ -15,7 +15,7 @@ from iou_d2.lazy import as_literal
 from tests.support import runs
 from tests.support.commands import predict
 from tests.support.models import tiny_config
-from tests.support.yacs import FASTER
+from tests.support.yacs_configs import FASTER
 
 USERS_CONFIG = """
     import torch

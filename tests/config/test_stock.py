@@ -16,7 +16,7 @@ from iou_d2.config import build, load_config, save_config
 from iou_d2.errors import UserError
 from iou_d2.model_zoo import get_config
 from tests.support.models import detections_of, fields, losses_of, make_batch
-from tests.support.yacs import ZOO
+from tests.support.yacs_configs import ZOO
 
 MODELS = {
     "faster_rcnn": ("mask_rcnn_fpn", "COCO-Detection/faster_rcnn_R_50_FPN_1x"),

@@ -24,7 +24,7 @@ from iou_d2.model_zoo import list_configs
 from tests.support import runs
 from tests.support.methods import EVERYTHING
 from tests.support.models import save_run, tiny_config
-from tests.support.yacs import FASTER, ZOO, tutorial_config
+from tests.support.yacs_configs import FASTER, ZOO, tutorial_config
 
 LOCATE = "detectron2.utils.registry.locate"
 TIMM = "iou_d2.modeling.TimmBackbone"

@@ -5,7 +5,7 @@ from detectron2.solver import build_lr_scheduler
 
 from iou_d2.cli.main import main
 from tests.support import runs
-from tests.support.yacs import FASTER, tutorial_config
+from tests.support.yacs_configs import FASTER, tutorial_config
 
 
 def test_the_zoos_command(yacs_options, tmp_path):

@@ -178,6 +178,7 @@ def simulated_cuda(kernels=False):
     cuda = {name: lambda *_, x=x, **__: x for name, x in answers.items()}
     with (
         patch.multiple(torch.cuda, **cuda),
+        patch.object(torch.Tensor, "pin_memory", torch.Tensor.clone),
         torch.autograd.set_multithreading_enabled(False),
         Literals(),
         Factories(),
