@@ -17,26 +17,26 @@ def match(
     ignored: np.ndarray,
     crowds: np.ndarray,
 ) -> np.ndarray:
-    """Each detection's outcome, as [detections, size ranges, thresholds].
+    """Each detection's outcome, as [detections, thresholds].
 
-    `ignored` is [objects, size ranges], and `crowds` is [objects]. Detections choose in order of
-    score. Those of equal rank never want the same object, so they all choose in one step.
+    `ignored` and `crowds` have a flag for each object. Detections choose in order of score. Those
+    of equal rank never want the same object, so they all choose in one step.
     """
-    outcomes = np.full((num_detections, ignored.shape[1], len(thresholds)), MISS, np.int8)
+    outcomes = np.full((num_detections, len(thresholds)), MISS, np.int8)
     if not len(pairs):
         return outcomes
-    taken = np.zeros((*ignored.shape, len(thresholds)), bool)
-    # Later is better among a detection's pairs. Of equal IoUs, COCO takes the last object's.
-    pairs = pairs[np.lexsort([pairs[key] for key in ("object", "iou", "detection", "rank")])]
+    taken = np.zeros((len(ignored), len(thresholds)), bool)
+    # A detection prefers its later pairs: objects that count, then higher IoUs, then the last.
+    counts = ~ignored[pairs["object"]]
+    pairs = pairs[
+        np.lexsort([pairs["object"], pairs["iou"], counts, pairs["detection"], pairs["rank"]])
+    ]
     for step in np.split(pairs, np.flatnonzero(np.diff(pairs["rank"])) + 1):
-        objects, count = step["object"], len(step)
-        available = ~taken[objects] & (step["iou"][:, None, None] >= thresholds)
-        # An object that counts beats any ignored one.
-        priority = (np.arange(count)[:, None] + count * ~ignored[objects]).astype(np.int32)
+        available = ~taken[step["object"]] & (step["iou"][:, None] >= thresholds)
         detections, starts = np.unique(step["detection"], return_index=True)
-        best = np.maximum.reduceat(np.where(available, priority[..., None], -1), starts)
-        row, size, threshold = np.nonzero(best >= 0)
-        chosen = objects[best[row, size, threshold] % count]
-        outcomes[detections[row], size, threshold] = np.where(ignored[chosen, size], IGNORED, HIT)
-        taken[chosen, size, threshold] = ~crowds[chosen]  # a crowd can be matched again
+        best = np.maximum.reduceat(np.where(available, np.arange(len(step))[:, None], -1), starts)
+        row, threshold = np.nonzero(best >= 0)
+        chosen = step["object"][best[row, threshold]]
+        outcomes[detections[row], threshold] = np.where(ignored[chosen], IGNORED, HIT)
+        taken[chosen, threshold] = ~crowds[chosen]  # a crowd can be matched again
     return outcomes

@@ -1,6 +1,6 @@
 """COCO's metrics, with the same numbers as pycocotools."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
@@ -60,18 +60,17 @@ def score(
     images = sorted(zip(dataset.records, results, strict=True), key=_tie_breaker)
     objects, detections, pairs = _tabulate(images, params, limit)
 
-    ignored = objects["ignored"][:, None] | _outside(objects["area"], params)
-    outcomes = match(pairs, len(detections), params.iouThrs, ignored, objects["crowd"])
+    by_score = np.argsort(-detections["score"], kind="stable")
+    labels = detections["label"][by_score]
+    ranking = {label: by_score[labels == label] for label in np.unique(objects["label"])}
     ap = np.full((len(params.iouThrs), len(dataset.categories), len(params.areaRng)), np.nan)
-    for label in np.unique(objects["label"]):
-        rows = np.flatnonzero(detections["label"] == label)
-        rows = rows[np.argsort(-detections["score"][rows], kind="stable")]
-        outside = _outside(detections["area"][rows], params)
-        num_objects = (~ignored[objects["label"] == label]).sum(0)
-        for size in np.flatnonzero(num_objects):
-            ranked = outcomes[rows, size].T
-            ranked[(ranked == MISS) & outside[:, size]] = IGNORED
-            ap[:, label, size] = _average_precisions(ranked, num_objects[size], params.recThrs)
+    for size, area_range in enumerate(params.areaRng):
+        ignored = objects["ignored"] | _outside(objects["area"], area_range)
+        outcomes = match(pairs, len(detections), params.iouThrs, ignored, objects["crowd"])
+        outcomes[(outcomes == MISS) & _outside(detections["area"], area_range)[:, None]] = IGNORED
+        for label, count in Counter(objects["label"][~ignored]).items():
+            ranked = outcomes[ranking[label]].T
+            ap[:, label, size] = _average_precisions(ranked, count, params.recThrs)
 
     by_size = {
         _SIZES[name]: float(np.nanmean(ap[..., size]))
@@ -147,10 +146,9 @@ def _close_pairs(
     return pairs
 
 
-def _outside(areas: np.ndarray, params: Params) -> np.ndarray:
-    """[areas, size ranges]"""
-    smallest, largest = np.transpose(params.areaRng)
-    return (areas[:, None] < smallest) | (areas[:, None] > largest)
+def _outside(areas: np.ndarray, area_range: Sequence[float]) -> np.ndarray:
+    smallest, largest = area_range
+    return (areas < smallest) | (areas > largest)
 
 
 def _average_precisions(ranked: np.ndarray, num_objects: int, recalls: np.ndarray) -> list[float]:
