@@ -45,21 +45,24 @@ def _with_jit_script() -> Iterator[None]:
 
 
 @contextmanager
-def _with_pkg_resources() -> Iterator[None]:
+def standing_in(modules: dict[str, Any]) -> Iterator[None]:
+    """For a while, importing one of these names gives its value, unless it is already loaded."""
+    absent = modules.keys() - sys.modules.keys()
+    sys.modules.update({name: modules[name] for name in absent})
+    try:
+        yield
+    finally:
+        for name in absent:
+            del sys.modules[name]
+
+
+def _with_pkg_resources() -> AbstractContextManager:
     """The model zoo asks it for the path of a config file, and for nothing else."""
 
     def resource_filename(package: str, name: str) -> str:
         return str(Path(sys.modules[package].__path__[0], name))
 
-    if "pkg_resources" in sys.modules:
-        yield
-        return
-    stand_in: Any = SimpleNamespace(resource_filename=resource_filename)
-    sys.modules["pkg_resources"] = stand_in
-    try:
-        yield
-    finally:
-        del sys.modules["pkg_resources"]
+    return standing_in({"pkg_resources": SimpleNamespace(resource_filename=resource_filename)})
 
 
 @contextmanager

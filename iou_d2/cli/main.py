@@ -3,10 +3,10 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from functools import partial
 
 from . import audit, compare, demo, export, predict, refine, report, train
 from .console import guarded
+from .startup import import_for_prediction
 
 COMMANDS = {
     "train": train,
@@ -31,12 +31,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     chooser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
     name = chooser.parse_args(arguments[:1]).command
-    return run_command(name, arguments[1:], f"iou-d2 {name}")
+    return run_command(name, arguments[1:], f"iou-d2 {name}", owns_process=argv is None)
 
 
-def run_command(name: str, arguments: Sequence[str], program: str) -> int:
+def run_command(
+    name: str, arguments: Sequence[str], program: str, owns_process: bool = False
+) -> int:
     command = COMMANDS[name]
     parser = argparse.ArgumentParser(program, description=command.__doc__)
     command.add_arguments(parser)
     # Flags may come after overrides, which argparse's subcommands do not allow.
-    return guarded(partial(command.run, parser.parse_intermixed_args(arguments)))
+    args = parser.parse_intermixed_args(arguments)
+
+    def run() -> int | None:
+        if owns_process and name == "predict":
+            import_for_prediction()
+        return command.run(args)
+
+    return guarded(run)

@@ -1,0 +1,19 @@
+from iou_d2.cli.main import main
+from tests.support import runs
+
+SCRIPT = """
+import sys
+from iou_d2.cli.main import main
+assert main() == 0
+assert "timm" in sys.modules and "torch._dynamo" not in sys.modules
+"""
+
+
+def test_predict_finds_the_same_without_importing_the_compiler(zoom_run, shapes, tmp_path):
+    command = ["predict", str(zoom_run), str(shapes / "val_0001.png"), "--output"]
+    process = runs.start("-c", SCRIPT, *command, tmp_path / "quick")
+    output = process.communicate()[0]
+    assert process.returncode == 0, output
+    assert main([*command, str(tmp_path / "plain")]) == 0
+    (found,) = (tmp_path / "plain").glob("[!.]*.json")
+    assert runs.read(tmp_path / "quick" / found.name) == runs.read(found)
