@@ -12,6 +12,7 @@ _HOMES = {
     "Refiner": ".inference.refiner",
     "add_methods": ".config",
     "load_config": ".config",
+    "open_run": ".inference",
     "register_method": ".methods",
 }
 __all__ = list(_HOMES)

@@ -139,7 +139,8 @@ class Comparison:
         if trained:  # as the run was planned, but with this row's methods for the test
             weights = f"train.init_checkpoint={folder.final}"
             run = load_config(folder.config, "", [weights], trust=True)
-            apply_plan(cfg, [Choice({key: run[key] for key in ("dataloader", "train")})])
+            planned = {key: run[key] for key in ("dataloader", "train")}
+            apply_plan(cfg, [Choice(planned | {"data.val_images": run.data.val_images})])
         return cfg
 
     def result(self, recipe: Recipe, seed: int) -> dict[str, float]:

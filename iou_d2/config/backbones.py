@@ -13,10 +13,10 @@ from ..modeling import BalancedFPN, TimmBackbone
 def use_backbone(model: DictConfig, name: str) -> None:
     """An FPN over `name`, with the levels and the width that the model's heads have now."""
     if "backbone" not in model:
-        model.zoom.network.backbone.name = name
+        _rename(model.zoom.network.backbone, name)
         return
     if target_of(model.backbone.get("bottom_up")) is TimmBackbone:
-        model.backbone.bottom_up.name = name
+        _rename(model.backbone.bottom_up, name)
         return
     shapes = output_shapes(model)
     if not {"p4", "p5"} <= shapes.keys():
@@ -41,3 +41,10 @@ def use_backbone(model: DictConfig, name: str) -> None:
         top_block=top_blocks.get(list(shapes)[-1]),
         **({"balance": balance} if balance else {}),
     )
+
+
+def _rename(backbone: DictConfig, name: str) -> None:
+    if backbone.name != name:
+        for key in ("init_checkpoint", "options", "licence", "weights_mean", "weights_std"):
+            backbone.pop(key, None)  # they were for the model before
+    backbone.name = name

@@ -16,7 +16,7 @@ from ..model_zoo import get_config, get_config_file, run_config_file
 from .migrations import migrate
 from .overrides import apply_overrides, split_pairs
 from .saving import FORMAT_VERSION, is_saved_config, restore_data_sets
-from .shorthands import expand_shorthands
+from .shorthands import expand_backbone, expand_image_size
 from .stock import adopt_config, unread_keys
 from .trust import disarmed, foreign_parts, refusal
 from .yacs import add_our_keys, as_yacs, from_yacs
@@ -121,8 +121,12 @@ def _load(
     ):
         cfg.data.update(white_levels=None, val_images=None)  # they were fitted to other data
     apply_methods(cfg, methods)
-    apply_overrides(cfg, overrides)
-    expand_shorthands(cfg)
+    # The backbone comes first, so that other overrides can set its keys.
+    backbone = [word for word in overrides if word.startswith("train.backbone=")]
+    apply_overrides(cfg, backbone)
+    expand_backbone(cfg)
+    apply_overrides(cfg, [word for word in overrides if word not in backbone])
+    expand_image_size(cfg)
     return cfg
 
 

@@ -12,13 +12,16 @@ from .backbones import use_backbone
 _SIZES = range(32, 2**16 + 1)  # the largest JPEG file has 65,535 px a side
 
 
-def expand_shorthands(cfg: DictConfig) -> None:
-    """`train.image_size="auto"` is left to the plan."""
+def expand_backbone(cfg: DictConfig) -> None:
     if name := cfg.train.backbone:
         use_backbone(cfg.model, name)
         if (cfg.train.init_checkpoint or "").startswith(("hf://", "detectron2://ImageNet")):
             cfg.train.init_checkpoint = ""  # they were for the backbone before
         cfg.train.backbone = None
+
+
+def expand_image_size(cfg: DictConfig) -> None:
+    """The plan sees to "auto"."""
     if cfg.train.image_size not in (None, "auto"):
         for key, value in image_size_settings(cfg, cfg.train.image_size).items():
             OmegaConf.update(cfg, key, value, merge=False)

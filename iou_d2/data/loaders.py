@@ -2,15 +2,16 @@
 
 import atexit
 import logging
+import multiprocessing.util  # whose exit handler must be registered before ours
+import os
 import random
 import signal
 import sys
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import chain, count, cycle, islice
 from typing import Any, NamedTuple
 
@@ -128,15 +129,18 @@ def _sample(index: int, seed: int, recent: Sequence[int], weights: np.ndarray | 
     return _Sample(index, seed, rng.choice(recent, 3, p=odds / odds.sum()).tolist())
 
 
-def _leave_signals_to_the_trainer(_: int) -> None:
+@cache
+def _exit_flag() -> Any:
+    """Shared with the workers, and set before Python ends them, which it does by SIGTERM."""
+    flag = multiprocessing.RawValue("b", False)
+    atexit.register(setattr, flag, "value", True)
+    return flag
+
+
+def _leave_signals_to_the_trainer(is_exiting: Any, _: int) -> None:
     """Ctrl-C, torchrun and Slurm signal every process, and the trainer needs one more batch."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-
-
-def _close(batches: weakref.ref) -> None:
-    if (generator := batches()) is not None:
-        generator.close()
+    signal.signal(signal.SIGTERM, lambda *_: is_exiting.value and os._exit(0))
 
 
 @dataclass(kw_only=True)
@@ -201,15 +205,13 @@ class TrainLoader:
             pin_memory=self.pin_memory,
             num_workers=self.num_workers,
             collate_fn=list,
-            worker_init_fn=_leave_signals_to_the_trainer,
+            worker_init_fn=partial(_leave_signals_to_the_trainer, _exit_flag()),
             # Python's own way needs a mapper that can be pickled, and a server that SIGTERM ends.
             multiprocessing_context="fork"
             if self.num_workers and sys.platform == "linux"
             else None,
         )
         usable = (list(_usable(batch, self.failures, len(records))) for batch in loader)
-        if self.num_workers:  # at exit, Python would send them SIGTERM and wait for ever
-            atexit.register(_close, weakref.ref(usable))
         return filter(None, usable)
 
 

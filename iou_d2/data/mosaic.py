@@ -19,6 +19,12 @@ _GREY = 114  # near ImageNet's mean
 _WHOLE_SQUARE = 0.75
 # Shrinking an object by up to this factor is better than cutting it.
 _MAX_SHRINK = 2
+# An object above this share of its image's shorter side is shown with all of that image, if the
+# image is less than this much larger than the square.
+_LARGE_OBJECT, _NEARLY_FITS = 0.5, 1.4
+# An object that is too large for a tile's level has no label there, unless this share is visible.
+# At test, that level must not take its parts for objects.
+_NEARLY_WHOLE = 0.8
 
 
 class Scene(NamedTuple):
@@ -86,6 +92,8 @@ class Mosaic:
             scene = self.scene(records[k % len(records)], read)
             box, side = self._draw_object(scene)
             factor = self._draw_factor(scene, side, resize)
+            if k == 0 and self._needs_whole_image(scene, box, factor):
+                box = np.array([0, 0, *_size(scene)])
             needed = (box[2:] - box[:2]) * factor
             layout = layout or self._draw_layout(needed)
             corner, room = np.split(layout[k], 2)
@@ -108,6 +116,11 @@ class Mosaic:
         box = scene.boxes[np.random.choice(len(weights), p=weights / weights.sum())]
         side = max(box[2:] - box[:2])
         return (anywhere if np.random.rand() < self.random_crop_prob else box), side
+
+    def _needs_whole_image(self, scene: Scene, box: np.ndarray, factor: float) -> bool:
+        """Such an object is often known by its place, as the last paragraph of a page is."""
+        is_large = max(box[2:] - box[:2]) > _LARGE_OBJECT * min(_size(scene))
+        return is_large and factor * max(_size(scene)) < _NEARLY_FITS * self.size
 
     def _draw_factor(self, scene: Scene, side: float, resize: T.ResizeShortestEdge) -> float:
         height, width = scene.pixels.shape[:2]
@@ -138,12 +151,18 @@ class Mosaic:
         method = cv2.INTER_LINEAR if factor > 0.5 else cv2.INTER_AREA
         part = scene.pixels[y : y + extent[1], x : x + extent[0]]
         boxes = np.clip(scene.boxes - np.tile(start, 2), 0, np.tile(extent, 2))
-        visible = _areas(boxes) > self.min_visibility * _areas(scene.boxes)
+        least = np.where(self._is_oversize(scene, factor), _NEARLY_WHOLE, self.min_visibility)
+        visible = _areas(boxes) > least * _areas(scene.boxes)
         return Scene(
             cv2.resize(part, size.tolist(), interpolation=method),
             boxes[visible] * np.tile(size / extent, 2),
             scene.classes[visible],
         )
+
+    def _is_oversize(self, scene: Scene, factor: float) -> np.ndarray:
+        has_levels = self.scales is not None and len(self.scales.levels) > 1
+        limit = self.scales.max_object if self.scales and has_levels else np.inf
+        return (scene.boxes[:, 2:] - scene.boxes[:, :2]).max(1) * factor > limit
 
 
 def _size(scene: Scene) -> np.ndarray:

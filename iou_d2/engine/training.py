@@ -92,7 +92,10 @@ def run_training(cfg: DictConfig, resume: bool = False) -> dict[str, float]:
                 write_text(folder.plan, plan_text(plan))
             folder.rewind_metrics(start)
             writers = [ProgressLine(start, end), JSONWriter(str(folder.metrics))]
-            writers += [TensorboardXWriter(str(folder.path))]
+            if str(folder.path) == str(folder.path).encode(errors="replace").decode():
+                writers.append(TensorboardXWriter(str(folder.path)))
+            else:
+                logger.warning("Writing no TensorBoard events, which need a folder name in UTF-8")
             writers += [extra for extra in extras if isinstance(extra, EventWriter)]
             trainer.register_hooks([hooks.PeriodicWriter(writers, cfg.train.log_period)])
         precision = str(trainer.dtype or torch.float32).removeprefix("torch.")

@@ -14,15 +14,16 @@ from .budgets import Budget
 from .choices import Choice, untyped
 from .measurements import Measurements
 
-# The smallest fifth of the objects should be three cells of stride 8 across. Once that takes more
-# than the budget's usual size, two cells do: the time grows with the square, and zoom still sees
-# every pixel.
+# The smallest fifth of the objects should be three cells of stride 8 across. Two will do where
+# more would mean enlarging an image that is large already, since the time grows with the square.
 _SMALL_SHARE, _SMALL_OBJECT, _LEAST_OBJECT = 0.2, 24, 16
+_CELL = 32
 _MAX_ENLARGEMENT = 1.5  # more adds no detail
 # An object fits a level if a mosaic shows it with some of its surroundings.
 _FITS_MOSAIC = 0.85
-# A detector still knows objects that are this much larger than the mosaic that it trained on.
-_OVERSIZE = 1.15
+# A further level costs time on every image, so objects may be this much larger than the mosaic
+# before they get one: this share of them by the first factor, and none by more than the second.
+_RARE, _OVERSIZE, _RARE_OVERSIZE = 0.025, 1.15, 1.75
 _MAX_LEVEL_RATIO = 4  # a coarser level's smallest objects are then still large
 # Images have one pixel size if theirs differ by this factor, and the sizes of objects vary by less
 # than this share of what they do relative to their images.
@@ -38,15 +39,19 @@ def choose_image_size(cfg: DictConfig, data: Measurements, budget: Budget) -> It
     if cfg.train.image_size != "auto":
         return
     sides = _relative_sides(cfg, data)
-    small = _quantile(np.sqrt(sides.prod(1)), _SMALL_SHARE, data)
+    sizes = np.sqrt(sides.prod(1))
+    # Neither a common class nor a rare one should be too small.
+    small = min(float(np.quantile(sizes, _SMALL_SHARE)), _quantile(sizes, _SMALL_SHARE, data))
     least, usual = budget.sizes
-    size = max(min(_SMALL_OBJECT / small, usual), _LEAST_OBJECT / small)
+    own = np.median(_reference_sides(cfg, data)[data.object_images])
+    size = min(_SMALL_OBJECT / small, max(usual, own, _LEAST_OBJECT / small))
     if cfg.train.scales:
         size = max(size, min(least, _max_object(cfg) / sides.max()))
     else:
         size = np.clip(size, least, usual)
-    size = min(size, _MAX_ENLARGEMENT * np.median(_reference_sides(cfg, data)[data.object_images]))
-    size = 32 * max(2, round(size / 32))
+    size = min(size, _MAX_ENLARGEMENT * own)
+    # Whole cells of the coarsest map need no padding, but an image's own size needs no resampling.
+    size = round(own) if abs(size - own) < _CELL / 2 else _CELL * max(2, round(size / _CELL))
     yield Choice(
         image_size_settings(cfg, size),
         f"Images have {size} px on the shorter side, which gives the smallest fifth of the objects "
@@ -58,9 +63,10 @@ def choose_levels(cfg: DictConfig, data: Measurements) -> Iterator[Choice]:
     if not cfg.train.scales or cfg.model.get("freeze_detector"):
         return
     size, max_object = size_at_test(cfg), _max_object(cfg)
-    largest = float(_relative_sides(cfg, data).max())
+    sides, mosaic = _relative_sides(cfg, data).max(1), cfg.dataloader.train.mapper.mosaic.size
+    largest, large = float(sides.max()), _quantile(sides, 1 - _RARE, data)
     levels, reason = [1.0], ""
-    if size * largest > _OVERSIZE * cfg.dataloader.train.mapper.mosaic.size:
+    if size * large > _OVERSIZE * mosaic or size * largest > _RARE_OVERSIZE * mosaic:
         coarsest = max_object / (size * largest)
         steps = math.ceil(math.log(1 / coarsest, _MAX_LEVEL_RATIO))
         levels = [round(coarsest ** (k / steps), 4) for k in range(steps + 1)]

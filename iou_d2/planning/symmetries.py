@@ -18,7 +18,7 @@ _CALL = {"_target_": "iou_d2.data.Symmetries"}
 _WORDS = {"mirror": "Mirrors", "upside_down": "Upside-down images", "quarter_turn": "Quarter turns"}
 # A transform is used if the probe notices it less often than this, where chance is a half. A mirror
 # is the custom for photographs, so it goes only if it is plain to see, as on text.
-_MAX_NOTICED = {"mirror": 0.8, "upside_down": 0.65, "quarter_turn": 0.65}
+_MAX_NOTICED = {"mirror": 0.72, "upside_down": 0.65, "quarter_turn": 0.65}
 _LEAST_CROPS = 10  # to judge a class by
 # A class is lost if fewer than this share of the crops that were recognised still are.
 _KEPT = 0.5

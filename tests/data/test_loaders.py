@@ -66,3 +66,14 @@ def test_mosaics_take_turns_among_many_backgrounds_and_reuse_a_huge_image():
     samples = drawn([record(k, 20_000, one) for k in range(9)], 200)
     assert np.count_nonzero(np.diff([sample["id"] for sample in samples])) < 10
     assert all(len({other["id"] for other in sample["companions"]}) <= 2 for sample in samples)
+
+
+def test_workers_end_with_a_process_that_never_closed_its_loader():
+    script = (
+        "from iou_d2.data import TrainLoader\n"
+        "loader = TrainLoader(dataset=[{'width': 1, 'height': 1}], mapper=dict,\n"
+        "                     total_batch_size=1, num_workers=1)\n"
+        "next(kept := iter(loader))\n"
+    )
+    process = runs.start("-c", script)
+    assert (process.communicate(timeout=120)[0], process.returncode) == ("", 0)

@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 
 from iou_d2.checkpoint.files import Weights, write_weights
 from iou_d2.config import add_methods, build, load_config, save_config
-from iou_d2.config.shorthands import expand_shorthands
+from iou_d2.config.shorthands import expand_backbone
 from iou_d2.lazy import slots_of, without_downloads
 
 SIZES = [(96, 128), (80, 100)]
@@ -119,7 +119,7 @@ def save_run(cfg, folder, settings=None):
     for key, value in (settings or {}).items():
         OmegaConf.update(cfg, key, value)
     cfg.dataloader.test.mapper.augmentations[0].update(short_edge_length=75, max_size=130)
-    expand_shorthands(cfg)
+    expand_backbone(cfg)
     model = build(cfg, "model", **without_downloads(cfg.model))
     for name, tensor in model.state_dict().items():
         if name.endswith(("cls_score.weight", "logits.weight", "_pred.weight", "predictor.weight")):

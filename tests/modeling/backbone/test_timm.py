@@ -16,7 +16,7 @@ import iou_d2
 from iou_d2 import modeling as m
 from iou_d2.config import build, load_config, save_config
 from iou_d2.config.backbones import use_backbone
-from iou_d2.config.shorthands import expand_shorthands
+from iou_d2.config.shorthands import expand_backbone
 from iou_d2.errors import UserError
 from iou_d2.lazy import without_downloads
 from iou_d2.modeling.backbone.timm import IMAGENET_STD
@@ -58,7 +58,7 @@ def test_timm_backbones_take_every_method(name):
         )
     else:
         cfg.train.backbone = name
-        expand_shorthands(cfg)
+        expand_backbone(cfg)
     iou_d2.add_methods(cfg, EVERYTHING["faster_rcnn"])
     shrink_zoom(cfg.model.zoom)
     model = build(cfg, "model", **without_downloads(cfg.model))
