@@ -69,7 +69,9 @@ def _rows(folder: Path, count: int) -> list[list[object]]:
             form,
             count,
             peer and _cost(peer)[0],
-            *_cost(lambda form=form: [x.checked() for x in find_labels(folder, {"format": form})]),
+            *_cost(
+                lambda form=form: [part.checked() for part in find_labels(folder, {"format": form})]
+            ),
         ]
         for form, peer in peers.items()
     ]

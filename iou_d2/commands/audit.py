@@ -125,7 +125,9 @@ def _trained(
     settings = ["train.log_period=200", f"data.white_levels={dict(levels) or None}", *overrides]
     settings += [f"data.train_json={labels}", f"train.output_dir={folder}"]
     train_once(load_config("box_refiner.py", "", settings))
-    return Refiner(folder, overrides=[x for x in overrides if x.startswith("train.device")])
+    return Refiner(
+        folder, overrides=[setting for setting in overrides if setting.startswith("train.device")]
+    )
 
 
 def _as_coco(dataset: Dataset) -> dict:

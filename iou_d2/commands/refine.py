@@ -62,7 +62,9 @@ class Refinement:
         names = [{"id": None, "name": name} for name in {entry.name for entry in entries}]
         if entries and set(positions_among(refiner.categories, names)) == {None}:
             raise UserError(f"no box is of the model's classes: {', '.join(refiner.class_names)}")
-        if rescore and not all(x.score is not None and 0 <= x.score <= 1 for x in entries):
+        if rescore and not all(
+            entry.score is not None and 0 <= entry.score <= 1 for entry in entries
+        ):
             raise UserError("--rescore needs a `score` from 0 to 1 on every box")
         before = truth and self._score(truth)
         failures: list[UserError] = []
@@ -108,7 +110,9 @@ class Refinement:
     def _score(self, truth: Dataset) -> dict[str, float]:
         """Of the boxes as they now stand in the file."""
         names = sorted({entry.name for entry in self.boxes.entries()})
-        positions = positions_among(truth.categories, [{"id": None, "name": x} for x in names])
+        positions = positions_among(
+            truth.categories, [{"id": None, "name": name} for name in names]
+        )
         labels = dict(zip(names, positions, strict=True))
 
         def as_result(entry: Entry) -> dict:
@@ -120,14 +124,21 @@ class Refinement:
 
         found: dict[Path, list[dict]] = defaultdict(list)
         for path, _, entries in self.boxes.images:
-            found[path.resolve()] += [as_result(x) for x in entries if labels[x.name] is not None]
+            found[path.resolve()] += [
+                as_result(entry) for entry in entries if labels[entry.name] is not None
+            ]
         results = [found.pop(Path(record["file_name"]).resolve(), []) for record in truth.records]
         if found:
             raise UserError(f"{next(iter(found))} has boxes, but is not in {truth.source}")
-        return score(truth, results).summary()
+        # In an image that was never labelled, a true object would count as a false detection.
+        scored = [index for index, item in enumerate(truth.records) if item.get("labelled", True)]
+        labelled = truth.with_records([truth[index] for index in scored])
+        return score(labelled, [results[index] for index in scored]).summary()
 
     def _list_loosest(self, moves: list[Move], refiner: Refiner, count: int) -> None:
-        confident = [x for x in moves if x.entry.score is None or x.entry.score >= _LISTED_SCORE]
+        confident = [
+            move for move in moves if move.entry.score is None or move.entry.score >= _LISTED_SCORE
+        ]
         shortlist = loosest_first(confident or moves)[: _SHORTLIST_FACTOR * count]
         judged = []
         for image, own in by_image(shortlist, refiner.white_levels):

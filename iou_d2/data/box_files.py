@@ -193,7 +193,11 @@ def _images_of(results: list[dict], part: Labels, files: dict[Path, dict]) -> li
         return list(named.values())
     fitting = {}
     for path, content in files.items():
-        listed = {id_key(x["id"]): x for x in content["images"] if id_key(x["id"]) in unnamed}
+        listed = {
+            id_key(image["id"]): image
+            for image in content["images"]
+            if id_key(image["id"]) in unnamed
+        }
         names = frozenset((key, image["file_name"]) for key, image in listed.items())
         if len(listed) == len(unnamed) and all(part.locate(name).is_file() for _, name in names):
             fitting[names] = path, listed
@@ -210,7 +214,9 @@ def _categories_of(
 ) -> list[Category]:
     if all(result.get("category_name") for result in results):
         by_id = {str(result.get("category_id")): result for result in results}
-        return [{"id": x.get("category_id"), "name": x["category_name"]} for x in by_id.values()]
+        return [
+            {"id": row.get("category_id"), "name": row["category_name"]} for row in by_id.values()
+        ]
     meanings = defaultdict(set)
     for categories in (classes, *(content["categories"] for content in files.values())):
         for category in categories:

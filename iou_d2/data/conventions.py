@@ -1,6 +1,5 @@
 """Boxes in other conventions: converted where that is certain, and otherwise refused by cause."""
 
-import logging
 import math
 from typing import Any
 
@@ -8,7 +7,11 @@ from detectron2.structures import BoxMode
 
 from ..errors import UserError
 
-logger = logging.getLogger(__name__)
+# How far a box may cross the border, as a fraction of the image, before that says anything.
+_FAR_OUTSIDE = 0.05
+# The share of a file's boxes, and at least three, that must show another convention. The weaker
+# the sign, the more are needed.
+_SURE_SIGN_SHARE, _LIKELY_SIGN_SHARE, _WEAK_SIGN_SHARE = 0.002, 0.01, 0.2
 
 
 def numbers(value: Any, name: str) -> list[float]:
@@ -16,7 +19,7 @@ def numbers(value: Any, name: str) -> list[float]:
     try:
         if isinstance(value, str | dict):
             raise TypeError
-        parsed = [float(x) for x in value]
+        parsed = list(map(float, value))
     except (TypeError, ValueError):
         raise UserError(f"{name} {str(value)[:80]} is not a list of numbers") from None
     if not all(map(math.isfinite, parsed)):
@@ -47,12 +50,12 @@ def parse_box(entry: dict) -> list[float]:
     """The upright [x, y, width, height] of an annotation or a result. It may leave the image."""
     value, mode, angle = entry.get("bbox"), entry.get("bbox_mode"), rotation(entry)
     if not value and isinstance(shapes := entry.get("segmentation"), list) and any(shapes):
-        return hull([x for shape in shapes for x in numbers(shape, "segmentation")])
+        return hull([value for shape in shapes for value in numbers(shape, "segmentation")])
     box = numbers(entry["bbox"], "bbox")
     if mode == BoxMode.XYWHA_ABS and len(box) == 5:
         box, angle = [box[0] - box[2] / 2, box[1] - box[3] / 2, box[2], box[3]], box[4]
     elif len(box) != 4:
-        rotated = ": a rotated box needs Detectron2's bbox_mode 4" * (len(box) == 5)
+        rotated = ": a rotated box needs Detectron2's bbox_mode 4" if len(box) == 5 else ""
         raise UserError(f"bbox {value} is not four numbers{rotated}")
     elif mode == BoxMode.XYXY_ABS:
         box = [box[0], box[1], box[2] - box[0], box[3] - box[1]]
@@ -88,13 +91,13 @@ class ConventionCheck:
         self.count += 1
         over = max((x + w) / width, (y + h) / height) - 1
         self.crossing += min(x, y) < -1 or x + w > width + 1 or y + h > height + 1
-        self.before_the_start += min(x / width, y / height) < -0.05
+        self.before_the_start += min(x / width, y / height) < -_FAR_OUTSIDE
         as_corners = x < w <= width + 1 and y < h <= height + 1
         if min(size) > 8 and min(box) >= 0 and max(box) <= 1:
             self.fractions.append(where)
         elif as_corners and x + y > 0 and _agrees_with_corners(box, entry):
             self.proven_corners.append(where)
-        elif over > 0.05:
+        elif over > _FAR_OUTSIDE:
             (self.corners if as_corners else self.past_the_end).append(where)
 
     def faults(self) -> list[str]:
@@ -105,16 +108,20 @@ class ConventionCheck:
             return f"{places[0]}: {len(places)} of {self.count} boxes, this one first, {cause}"
 
         found = []
-        if many(self.fractions, 0.002):
+        if many(self.fractions, _SURE_SIGN_SHARE):
             found.append(fault(self.fractions, "are a fraction of the image, not in pixels"))
         # Boxes that are meant to cover hidden parts cross every border, not just two.
         others = self.before_the_start + len(self.past_the_end)
-        likely = len(self.corners) > 2 * others and many(self.corners, 0.01) and self.count > 1
+        likely = (
+            len(self.corners) > 2 * others
+            and many(self.corners, _LIKELY_SIGN_SHARE)
+            and self.count > 1
+        )
         outside = self.corners + self.past_the_end
-        if likely or many(self.proven_corners, 0.002):
+        if likely or many(self.proven_corners, _SURE_SIGN_SHARE):
             cause = "seem to be corners (x1, y1, x2, y2), but a bbox is x, y, width, height"
             found.append(fault(self.proven_corners + self.corners, cause))
-        elif not self.before_the_start and len(outside) >= max(10, 0.2 * self.count):
+        elif not self.before_the_start and len(outside) >= max(10, _WEAK_SIGN_SHARE * self.count):
             cause = "run far past the border: x and y may be centres, or the images were resized"
             found.append(fault(outside, cause))
         return found

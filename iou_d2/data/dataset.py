@@ -3,7 +3,8 @@
 import hashlib
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,10 @@ class Dataset:
 
     def objects(self) -> list[dict]:
         """The annotations, without crowd regions."""
-        return [x for record in self.records for x in record["annotations"] if not x["iscrowd"]]
+        return [annotation for annotation in self._annotations() if not annotation["iscrowd"]]
+
+    def _annotations(self) -> Iterator[dict]:
+        return chain.from_iterable(record["annotations"] for record in self.records)
 
     def nothing_to_train_on(self) -> UserError:
         has_only_crowds = self.class_counts() and not self.objects()
@@ -40,7 +44,7 @@ class Dataset:
         return UserError(f"{self.source} has no objects to train on{cause}")
 
     def class_counts(self) -> Counter[int]:
-        return Counter(x["category_id"] for record in self.records for x in record["annotations"])
+        return Counter(annotation["category_id"] for annotation in self._annotations())
 
     def detection_limit(self) -> int:
         """COCO's 100 an image or, for denser data, twice the most objects that an image has."""
@@ -68,21 +72,20 @@ class Dataset:
                 f"{self.source} has objects of classes that the model lacks:{listing(unknown)}\n"
                 f"The model's classes are:{listing(class_names(classes))}"
             )
-        own_ids = {x["id"] for x in self.categories}
-        categories = [x | {"id": None} if x["id"] in own_ids else x for x in classes]
+        own_ids = {category["id"] for category in self.categories}
+        categories = [item | {"id": None} if item["id"] in own_ids else item for item in classes]
         # Of namesakes, the one that has objects goes last and so stays.
         for k in sorted(range(len(positions)), key=used.__contains__):
             if (position := positions[k]) is not None:
                 categories[position] = self.categories[k]
         if positions == list(range(len(positions))):
             return Dataset(self.source, self.records, categories)
+
+        def renumbered(annotation: dict) -> dict:
+            return annotation | {"category_id": positions[annotation["category_id"]]}
+
         records = [
-            record
-            | {
-                "annotations": [
-                    x | {"category_id": positions[x["category_id"]]} for x in record["annotations"]
-                ]
-            }
+            record | {"annotations": list(map(renumbered, record["annotations"]))}
             for record in self.records
         ]
         return Dataset(self.source, records, categories)
@@ -92,7 +95,7 @@ class Dataset:
         lacking = [
             record["file_name"]
             for record in self.records
-            if any(field not in x and not x["iscrowd"] for x in record["annotations"])
+            if any(field not in item and not item["iscrowd"] for item in record["annotations"])
         ]
         if lacking:
             raise UserError(
@@ -112,9 +115,11 @@ def tidy_name(name: object) -> str:
 
 def positions_among(classes: Sequence[Category], wanted: Sequence[Category]) -> list[int | None]:
     """Where each of `wanted` is, by name. Of namesakes, the one that had objects is meant."""
-    classes, wanted = ([x | {"name": tidy_name(x["name"])} for x in y] for y in (classes, wanted))
-    by_name = {x["name"]: k for k, x in enumerate(classes)}
-    usable = {k: x for k, x in enumerate(classes) if not x.get("unused")}
-    by_name |= {x["name"]: k for k, x in usable.items()}
-    by_both = {(x["name"], x["id"]): k for k, x in usable.items()}
-    return [by_both.get((x["name"], x["id"]), by_name.get(x["name"])) for x in wanted]
+    by_name, by_name_and_id = {}, {}
+    for position, category in enumerate(classes):
+        name = tidy_name(category["name"])
+        if not category.get("unused"):
+            by_name[name] = by_name_and_id[name, category["id"]] = position
+        by_name.setdefault(name, position)
+    keys = [(tidy_name(category["name"]), category["id"]) for category in wanted]
+    return [by_name_and_id.get(key, by_name.get(key[0])) for key in keys]

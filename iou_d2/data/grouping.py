@@ -59,7 +59,7 @@ class Grouping:
 
     def class_counts(self, positions: Iterable[int]) -> Counter[int]:
         return Counter(
-            x["category_id"] for at in positions for x in self.records[at]["annotations"]
+            item["category_id"] for at in positions for item in self.records[at]["annotations"]
         )
 
     def _blocks(self, group: Group, share: float) -> list[Group]:
@@ -115,7 +115,9 @@ def _name(path: Path) -> tuple[Any, ...]:
     """The folder, and then text and numbers in turn, so that frame 9 sorts before frame 10."""
     stem = UPLOAD_PREFIX.sub("", _ROBOFLOW_MARK.sub("", path.stem)).lower()
     pieces = re.split("([0-9]+)", stem)
-    return str(path.parent), *(int(x) if index % 2 else x for index, x in enumerate(pieces))
+    return str(path.parent), *(
+        int(piece) if index % 2 else piece for index, piece in enumerate(pieces)
+    )
 
 
 def _thumbnail(record: dict) -> np.ndarray:

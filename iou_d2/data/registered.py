@@ -35,13 +35,15 @@ def read_registered(name: str, split: str) -> Dataset:
     records = DatasetCatalog.get(name)  # may fill in the metadata
     if not metadata.get("thing_classes"):
         raise UserError(f"the data set {name} needs `thing_classes` in its metadata")
-    ids = {k: x for x, k in metadata.get("thing_dataset_id_to_contiguous_id", {}).items()}
+    positions = metadata.get("thing_dataset_id_to_contiguous_id", {})
+    ids = {position: given for given, position in positions.items()}
     keypoints = {
         "keypoints": metadata.get("keypoint_names"),
         "keypoint_flip_map": metadata.get("keypoint_flip_map"),
     }
     categories = [
-        {"id": ids.get(k, k), "name": x, **keypoints} for k, x in enumerate(metadata.thing_classes)
+        {"id": ids.get(k, k), "name": name, **keypoints}
+        for k, name in enumerate(metadata.thing_classes)
     ]
     images, annotations = [], []
     for index, record in enumerate(records):
@@ -63,5 +65,5 @@ def read_registered(name: str, split: str) -> Dataset:
             annotations.append(annotation | converted)
     content = {"images": images, "annotations": annotations, "categories": categories}
     dataset = check_labels(content, name, under(Path()), repeats=True, min_score=0)
-    by_id = {x["id"]: x for x in dataset.categories}
-    return dataset.with_classes([by_id[x["id"]] for x in categories])
+    by_id = {category["id"]: category for category in dataset.categories}
+    return dataset.with_classes([by_id[category["id"]] for category in categories])

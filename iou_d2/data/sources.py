@@ -14,8 +14,8 @@ from detectron2.data.build import (
 )
 
 from ..errors import UserError
-from .dataset import Category, Dataset, positions_among
-from .formats import find_labels
+from .dataset import Category, Dataset, class_names, positions_among
+from .formats import excluded_names, find_labels
 from .formats.coco import read_coco
 from .formats.labels import FileLabels, Labels
 from .images import read_pixels, white_level
@@ -81,7 +81,9 @@ def _read_named(
         root = data[f"{split}_image_root"] or data["image_root"]
         if root and not Path(root).is_dir():
             raise UserError(f"the folder for the images of data.{split}_json is missing: {root}")
-        return read_coco(Path(annotations), Path(root) if root else None, data.get("min_score"))
+        exclude = [] if data["path"] else excluded_names(data)
+        image_root = Path(root) if root else None
+        return read_coco(Path(annotations), image_root, data.get("min_score"), exclude)
     listed = list(filter(None, [names] if isinstance(names, str) else names or []))
     if split == "val" and data["train_json"]:
         # The COCO configs' own validation set says nothing about a model of other data.
@@ -127,39 +129,51 @@ def _read_export(data: Mapping[str, Any], wanted: list[Split], earlier: Sides) -
     # Beside a COCO file that is given by itself, `image_root` is that file's.
     has_json = data["train_json"] or data["val_json"]
     parts = find_labels(Path(data["path"]), {**data, "image_root": ""} if has_json else data)
-    by_split = {
-        split: [part for part in parts if part.split == split]
-        for split in ("train", None, "val", "test")
-    }
-    for_training, for_val = by_split["train"] + by_split[None], by_split["val"] or by_split["test"]
-    if by_split["val"] and by_split["test"]:
-        logger.info(f"Scoring the validation split, and not {by_split['test'][0].source}")
-    if by_split["train"] and by_split[None]:
-        logger.info(f"Labels that are in no split are trained on: {by_split[None][0].source}")
-    if wanted == ["val"] and for_val and not data["val_images"]:
-        return Splits(val=_labelled(_checked(for_val)))
-    if not for_training and by_split["val"] and by_split["test"]:
+    for_training = [part for part in parts if part.split in ("train", None)]
+    for_val, for_test = ([part for part in parts if part.split == name] for name in ("val", "test"))
+    if for_val and for_test:
+        logger.info(f"Scoring the validation split, and not {for_test[0].source}")
+    if len({part.split for part in for_training}) > 1:
+        unsplit = next(part for part in parts if part.split is None)
+        logger.info(f"Labels that are in no split are trained on: {unsplit.source}")
+    if wanted == ["val"] and (for_val or for_test) and not data["val_images"]:
+        return Splits(val=_labelled(_checked(for_val or for_test)))
+    if for_val and for_test and not for_training:
         raise UserError(f"{data['path']} has splits for validation and test, but none for training")
+
+    for_val = for_val or for_test
     train = _checked(for_training or for_val)
+    val = _checked(for_val) if for_training and for_val and not data["val_json"] else None
+    if image_splits := parts[0].image_splits:
+        train, val = _divided(train, image_splits)
     if data["val_json"]:
         return Splits(train)
-    if not for_training or not for_val or data["val_images"]:
-        return _drawn(train, data, earlier)
-    val = _labelled(_checked(for_val))
-    if not (rest := _without(train, val)):
-        logger.warning(
-            f"{val.source} has all the training images, so it cannot serve for validation"
-        )
-        return _drawn(train, data, earlier)
-    if isinstance(for_val[0], FileLabels):
-        # Without a list of the classes, each split shows only those that it has objects of.
-        rest = Dataset(rest.source, rest.records, merged([rest, val]).categories)
-    return Splits(rest, val)
+    if val and data["val_images"]:
+        logger.info(f"Validating on data.val_images. To use {val.source}, set it to None.")
+        return _drawn(_checked(parts), data, earlier, train)
+    if val and (rest := _without(train, val)):
+        if isinstance(parts[0], FileLabels):
+            # Without a list of the classes, each split shows only those that it has objects of.
+            rest = Dataset(rest.source, rest.records, merged([rest, val]).categories)
+        return Splits(rest, _labelled(val))
+    if val:
+        logger.warning(f"{val.source} has all the training images, so it cannot be for validation")
+    return _drawn(train, data, earlier, train)
+
+
+def _divided(dataset: Dataset, splits: dict[Path, str | None]) -> tuple[Dataset, Dataset | None]:
+    records: dict[str, list[dict]] = {"train": [], "val": [], "test": [], "unlisted": []}
+    for record in dataset.records:
+        records[splits.get(Path(record["file_name"]), "unlisted") or "train"].append(record)
+    if not records["train"]:
+        return dataset, None
+    val = Dataset(f"{dataset.source} (val)", records["val"] or records["test"], dataset.categories)
+    return dataset.with_records(records["train"]), val or None
 
 
 def _labelled(dataset: Dataset) -> Dataset:
     """A true object in an image that was never labelled would count as a false detection."""
-    return dataset.with_records([x for x in dataset.records if x.get("labelled", True)])
+    return dataset.with_records([item for item in dataset.records if item.get("labelled", True)])
 
 
 def _without(train: Dataset, val: Dataset) -> Dataset:
@@ -172,12 +186,16 @@ def _without(train: Dataset, val: Dataset) -> Dataset:
     return train.with_records(rest)
 
 
-def _drawn(dataset: Dataset, data: Mapping[str, Any], earlier: Sides) -> Splits:
-    """`data.val_images` repeats an earlier draw, whatever has been added to the data since."""
+def _drawn(dataset: Dataset, data: Mapping[str, Any], earlier: Sides, usable: Dataset) -> Splits:
+    """Validation images are drawn from `dataset`, and the others of `usable` are for training.
+
+    `data.val_images` repeats an earlier draw, whatever has been added to the data since.
+    """
     fixed = set(map(str, data["val_images"] or ()))
     names = hold_out(dataset, data["split_seed"], earlier, fixed)
-    train = [record for record in dataset.records if str(record["name"]) not in names]
     val = [record for record in dataset.records if str(record["name"]) in names]
+    files = {record["file_name"] for record in val}
+    train = [record for record in usable.records if record["file_name"] not in files]
     if not any(record["annotations"] for record in val):
         if fixed:
             raise UserError(f"{dataset.source} has none of the images in data.val_images")
@@ -187,7 +205,7 @@ def _drawn(dataset: Dataset, data: Mapping[str, Any], earlier: Sides) -> Splits:
         total = len(_labelled(dataset))
         logger.info(f"There is no validation split: holding out {len(val)} of {total} images")
     held = Dataset(f"the images held out of {dataset.source}", val, dataset.categories)
-    return Splits(dataset.with_records(train), held, sorted(names))
+    return Splits(usable.with_records(train), held, sorted(names))
 
 
 def white_levels(dataset: Dataset) -> dict[str, float]:
@@ -204,10 +222,10 @@ def white_levels(dataset: Dataset) -> dict[str, float]:
 def given_classes(names: Sequence[Any], known: Sequence[Category] = ()) -> list[Category]:
     """`data.classes` as categories, with the ids that `known` has for them."""
     classes = [{"id": k + 1, "name": str(name)} for k, name in enumerate(names)]
-    positions = positions_among(known, [x | {"id": None} for x in classes])
+    positions = positions_among(known, [item | {"id": None} for item in classes])
     if None in positions:
         return classes
-    if [x["name"] for x in known] == [x["name"] for x in classes]:
+    if class_names(known) == class_names(classes):
         return list(known)
     return [known[k] for k in positions if k is not None]
 
@@ -223,7 +241,9 @@ def prepared(
     """Numbered as `classes`, with the scale of its deep images, and without unwanted images."""
     dataset = (_labelled(dataset) if filter_unlabelled else dataset).with_classes(classes)
     levels = dict(levels or white_levels(dataset))
-    records = [x | {"white_levels": levels} if x["deep"] else x for x in dataset.records]
+    records = [
+        item | {"white_levels": levels} if item["deep"] else item for item in dataset.records
+    ]
     if filter_empty:
         records = filter_images_with_only_crowd_annotations(records)
     if min_keypoints:

@@ -81,6 +81,8 @@ def folds(dataset: Dataset, count: int) -> list[list[dict]]:
     grouping = Grouping(dataset.records)
     groups = grouping.groups(_VAL_SHARE)
     parts: list[list[dict]] = [[] for _ in range(count)]
-    for group in sorted(groups, key=lambda x: (-len(x), _lot(0, dataset[x[0]]["name"]))):
+    for group in sorted(
+        groups, key=lambda group: (-len(group), _lot(0, dataset[group[0]]["name"]))
+    ):
         min(parts, key=len).extend(dataset[position] for position in group)
     return [part for part in parts if part]

@@ -126,7 +126,7 @@ def _hardware(cfg: DictConfig) -> Hardware:
 
 def earlier_sides(cfg: DictConfig, resuming: bool = False) -> Sides:
     """Which images the starting weights have learnt from, if they lie in a run's folder."""
-    weights = Path(cfg.train.init_checkpoint).expanduser()
+    weights = Path(cfg.train.init_checkpoint or "").expanduser()
     if not (resuming or weights.is_file()):
         return Sides()
     folder = RunFolder(cfg.train.output_dir if resuming else weights.parent)

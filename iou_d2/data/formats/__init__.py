@@ -59,9 +59,12 @@ def _settings(data: Mapping[str, Any]) -> tuple[str, Path | None, list[str], flo
         raise UserError(f"data.format must be one of {', '.join(FORMATS)}, not {form!r}")
     if image_root and not Path(image_root).is_dir():
         raise UserError(f"there is no folder {image_root} for the images")
+    return form, Path(image_root) if image_root else None, excluded_names(data), min_score
+
+
+def excluded_names(data: Mapping[str, Any]) -> list[str]:
     exclude = data.get("exclude") or []
-    names = [exclude] if isinstance(exclude, str | int) else exclude
-    return form, Path(image_root) if image_root else None, list(map(str, names)), min_score
+    return list(map(str, [exclude] if isinstance(exclude, str | int) else exclude))
 
 
 def _find_in_folder(export: ExportFolder, form: str) -> list[Labels]:

@@ -1,8 +1,8 @@
 """COCO annotation files, and lists of COCO results."""
 
 import logging
-import os
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,8 @@ from ..checks import check_labels
 from ..conventions import is_plain
 from ..dataset import Dataset
 from ..records import Locate, id_key, is_from_label_studio, under
-from .folder import ExportFolder
+from .folder import ExportFolder, absolute
+from .given_splits import find_split_lists, note_unused_lists, splits_of_images
 from .image_index import index_of
 from .labels import Labels, json_like, text_has
 from .names import as_parts, split_called, split_in, splits_among, splits_of
@@ -50,7 +51,8 @@ class CocoLabels(Labels):
         entries = self.content.get("images") if isinstance(self.content, dict) else self.content
         if not isinstance(entries, list):
             return []
-        return [str(x["file_name"]) for x in entries if isinstance(x, dict) and "file_name" in x]
+        named = [entry for entry in entries if isinstance(entry, dict) and "file_name" in entry]
+        return [str(entry["file_name"]) for entry in named]
 
     @cached_property
     def _home(self) -> Path | None:
@@ -58,15 +60,10 @@ class CocoLabels(Labels):
         own = self.export.image_root / self.export.name_of(self.path).parent
         subset = self.path.stem.removeprefix("instances_").removeprefix("person_keypoints_")
         homes = [own if self.export.image_root == self.export.root else self.export.image_root]
+        folders = (f"images/{subset}", subset, "images", "JPEGImages", ".")
         for top in (own, own.parent, self.export.image_root):
             if top.is_relative_to(self.export.image_root):
-                homes += [
-                    top / "images" / subset,
-                    top / subset,
-                    top / "images",
-                    top / "JPEGImages",
-                    top,
-                ]
+                homes += [top / folder for folder in folders]
         names = self._stated_names()[:_NAMES_TRIED]
         found = {home: sum(under(home)(name).is_file() for name in names) for home in homes}
         return max(found, key=found.__getitem__) if any(found.values()) else None
@@ -80,7 +77,7 @@ class CocoLabels(Labels):
             if not path.is_file():
                 found = index_of(self.export).find(stated, home)
                 path = found if found and (not is_missing or found.parent == path.parent) else path
-            self._found[stated] = Path(os.path.normpath(path))
+            self._found[stated] = absolute(path)
         return self._found[stated]
 
     def images(self) -> set[Path]:
@@ -97,9 +94,9 @@ class CocoLabels(Labels):
                 f"{self.source} is a list, as a detector's results or Label Studio's own JSON are, "
                 "and not a COCO annotation file"
             )
-        with suppress(
-            AttributeError, KeyError, TypeError, UserError
-        ):  # the checks name what is malformed
+        # The checks name whatever is malformed.
+        with suppress(AttributeError, KeyError, TypeError, UserError):
+            content = self._without_excluded(content)
             content = content | {"annotations": _with_masks_as_objects(content)}
             if self.split not in ("val", "test") and (count := _unfinished_images(content)):
                 done, rest = content["images"][:-count], content["images"][-count:]
@@ -110,6 +107,18 @@ class CocoLabels(Labels):
                     "dataloader.train.dataset.filter_unlabelled=False"
                 )
         return check_labels(content, self.source, self.locate, min_score=self.min_score)
+
+    def _without_excluded(self, content: dict) -> dict:
+        if not self.export.excluded:
+            return content
+        images, is_excluded = content["images"], self.export.is_excluded
+        gone = {
+            id_key(item["id"]) for item in images if is_excluded(self.locate(item["file_name"]))
+        }
+        return content | {
+            section: [entry for entry in content[section] if id_key(entry[key]) not in gone]
+            for section, key in (("images", "id"), ("annotations", "image_id"))
+        }
 
     def can_move(self, entry: dict) -> bool:
         return is_plain(entry)
@@ -143,20 +152,23 @@ def _with_masks_as_objects(content: dict) -> list[dict]:
         is_mask = isinstance(entry.get("segmentation"), dict)
         return is_mask and (is_from_cvat or "occluded" in (entry.get("attributes") or ()))
 
-    return [x | {"iscrowd": 0} if is_drawn_mask(x) else x for x in content["annotations"]]
+    return [
+        item | {"iscrowd": 0} if is_drawn_mask(item) else item for item in content["annotations"]
+    ]
 
 
-def export_around(path: Path, image_root: Path | None = None, exclude: Any = ()) -> ExportFolder:
+def export_around(path: Path, image_root: Path | None, exclude: Sequence[str]) -> ExportFolder:
     """That of a file which was named by itself."""
     folder = path.absolute().parent
-    return ExportFolder(
-        folder.parent if folder.name.lower() == "annotations" else folder, image_root, exclude
-    )
+    root = folder.parent if folder.name.lower() == "annotations" else folder
+    return ExportFolder(root, image_root, exclude)
 
 
-def read_coco(path: Path, image_root: Path | None, min_score: float | None = None) -> Dataset:
-    path = path if image_root else Path(os.path.normpath(path.absolute()))
-    labels = CocoLabels(path, export_around(path), image_root)
+def read_coco(
+    path: Path, image_root: Path | None, min_score: float | None = None, exclude: Sequence[str] = ()
+) -> Dataset:
+    path = path if image_root else absolute(path)
+    labels = CocoLabels(path, export_around(path, None, exclude), image_root)
     labels.min_score = min_score
     return labels.checked()
 
@@ -175,7 +187,9 @@ def find(export: ExportFolder, recognised: list[Path]) -> list[Labels]:
     # COCO's own folders also hold captions, keypoints and stuff.
     has_instances = {path.parent for path in recognised if path.name.startswith("instances")}
     tasks = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_", "labels_")
-    others = {x for x in recognised if x.parent in has_instances and x.name.startswith(tasks)}
+    others = {
+        path for path in recognised if path.parent in has_instances and path.name.startswith(tasks)
+    }
     export.note("COCO files are left out, as they are for other tasks", sorted(others))
     paths = [path for path in recognised if path not in others]
     unread = set(export.with_suffix(".json")) - set(recognised)
@@ -185,10 +199,14 @@ def find(export: ExportFolder, recognised: list[Path]) -> list[Labels]:
     parts = [CocoLabels(path, export, split=splits[path]) for path in paths]
     has_train = "train" in splits.values()
     owners: dict[Path, dict[str | None, Path]] = defaultdict(dict)
-    used: list[Labels] = []
+    used = []
     for part in sorted(parts, key=lambda part: part.split is None):
         images = part.images()
-        if has_train and part.split is None and any("train" in owners.get(x, ()) for x in images):
+        if (
+            has_train
+            and part.split is None
+            and any("train" in owners.get(image, ()) for image in images)
+        ):
             export.note("COCO files are left out, as the splits have their images", [part.path])
             continue
         for image in sorted(images):
@@ -200,7 +218,14 @@ def find(export: ExportFolder, recognised: list[Path]) -> list[Labels]:
         used.append(part)
     unlisted = [image for image in export.images if image not in owners]
     export.note("images are left out, as no COCO file lists them", unlisted)
-    return used
+    if not any(splits.values()):
+        # One file may cover images that lists or their own folders divide.
+        pairs = {image: files[None] for image, files in owners.items()}
+        divided = splits_of_images(export, pairs, find_split_lists(export, pairs))
+        for part in used:
+            part.image_splits = divided
+    note_unused_lists(export)
+    return list(used)
 
 
 def split_of_file(export: ExportFolder, path: Path) -> str | None:

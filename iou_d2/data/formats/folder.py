@@ -1,8 +1,10 @@
 """The files of an export, and a record of those that are not used."""
 
+import json
 import logging
 import os
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -16,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 # Where Ultralytics and YOLOv5 save their predictions and the pictures with those drawn in.
 _PREDICTIONS = re.compile(
-    r"(^|/)(runs/(detect|segment|pose|obb|track|train|val)|predict-?\d*/labels)/"
+    r"(^|/)(runs/(detect|segment|pose|obb|track)|runs/(train|val)/exp\d*|predict-?\d*/labels)/"
 )
 _SHOWN_FILES = 3
 
@@ -77,12 +79,13 @@ class ExportFolder:
         return Path(*path.parts[len(root) :]) if path.parts[: len(root)] == root else path
 
     def exclusion_hint(self, path: Path) -> str:
-        names = ",".join(f'"{name}"' for name in [*self.exclude, self.name_of(path).as_posix()])
-        return f"data.exclude='[{names}]'"
+        name = path.relative_to(self.root) if path.is_relative_to(self.root) else path
+        names = json.dumps([*self.exclude, name.as_posix()], ensure_ascii=False)
+        return f"data.exclude={shlex.quote(names)}"
 
     def either(self, first: Path, other: Path) -> str:
         """Ends a message about two files of which only one can be right."""
-        hint = self.exclusion_hint(other if other.parent == first.parent else other.parent)
+        hint = self.exclusion_hint(other if other.parent in first.parents else other.parent)
         return f"{first} or {other}. Leave one out, as with {hint}"
 
     def note(self, what_happened: str, paths: Iterable[Path]) -> None:

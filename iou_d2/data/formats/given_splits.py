@@ -1,5 +1,6 @@
 """For formats with a label file for each image: the split that an export gives each image."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -10,8 +11,9 @@ from ..images import is_image
 from .folder import ExportFolder
 from .image_index import ImageIndex, image_as_written
 from .labels import Sample, read_lines
-from .names import as_parts, folded, split_called, splits_among, splits_of
+from .names import as_parts, folded, split_called, splits_among, splits_of, subject_of
 
+_LIST_SUFFIXES = (".txt", ".csv", ".list")
 _NEVER_LABELLED = (
     "images were never labelled, so they are not scored and do not count as background "
     "(an empty label file makes one background)"
@@ -27,33 +29,40 @@ class SplitList(NamedTuple):
 
 
 def listed_images(index: ImageIndex, file: Path, near: Path) -> list[Path]:
-    """The images that a text file names, one a line."""
+    """The images that a text file names, one a line. Further columns are ignored."""
     export, images, missing = index.export, [], []
-    for line in filter(None, (line.strip().strip('"') for line in read_lines(file))):
-        if line.startswith("#"):
-            continue
+
+    def find(stated: str) -> Path | None:
+        stated = stated.strip('"')
         try:
-            image = image_as_written(line, file.parent) or index.find(line, near)
+            return image_as_written(stated, file.parent) or index.find(stated, near)
         except UserError as error:
-            raise UserError(f"{file} lists {line}, but {error}") from error
-        if image is None:
-            missing.append(file.parent.joinpath(*as_parts(line)))
-        elif not export.is_excluded(image):
+            raise UserError(f"{file} lists {stated}, but {error}") from error
+
+    for number, line in enumerate(map(str.strip, read_lines(file))):
+        if not line or line.startswith("#"):
+            continue
+        # A name may have spaces or commas of its own, so the whole line is tried first.
+        names = dict.fromkeys([line, re.split("[,;\t]", line)[0], line.split()[0]])
+        if image := next(filter(None, map(find, names)), None):
             images.append(image)
+        elif number or file.suffix.lower() != ".csv":  # whose first line is a header
+            missing.append(file.parent.joinpath(*as_parts(line)))
     export.note("are listed for a split, but are not there", missing)
     export.companions.append(file)
-    return images
+    return [image for image in dict.fromkeys(images) if not export.is_excluded(image)]
 
 
 def find_split_lists(
-    export: ExportFolder, pairs: dict[Path, Path], texts: Iterable[Path]
+    export: ExportFolder, pairs: dict[Path, Path], labels: Iterable[Path] = ()
 ) -> list[SplitList]:
-    """Among `texts`, the files such as train.txt and Validation.txt, wherever they lie."""
+    """The files such as train.txt and Validation.csv, wherever they lie, but for any `labels`."""
     # Masks and previews have the names of the images, but lie in folders without labels.
     index = ImageIndex(export, [*pairs, *_unlabelled_beside(export, pairs)])
-    by_folder = defaultdict(list)
-    for path in texts:
-        by_folder[path.parent].append(path)
+    by_folder, labels = defaultdict(list), {*labels, *pairs.values()}
+    for path in export.with_suffix(*_LIST_SUFFIXES):
+        if path not in labels:
+            by_folder[path.parent].append(path)
     lists = []
     for folder, files in by_folder.items():
         # VOC's cat_train.txt, beside its train.txt, is for classification.
@@ -61,19 +70,38 @@ def find_split_lists(
         if not any(splits.values()):
             splits = splits_among(splits)
         scope = folder
-        if "imagesets" in (names := [folded(part) for part in folder.parts[-2:]]):
-            scope = folder.parents[1 - names.index("imagesets")]
+        if folded(folder.parent.name) == "imagesets":
+            if folded(folder.name) != "main" and folder.with_name("Main") in by_folder:
+                continue  # these are for segmentation and other tasks
+            scope = folder.parent.parent
             splits["default"] = "train"  # CVAT's name for the images that are in no subset
-        if (
-            names[0] == "imagesets"
-            and names[-1] != "main"
-            and folder.with_name("Main") in by_folder
-        ):
-            continue  # these are for segmentation and other tasks
+        elif not subject_of(Path(folder.name)) and folder != export.root:
+            scope = folder.parent  # they lie apart, as in ImageSets/ or splits/
         for file in files:
             if (split := splits[file.stem]) and (images := listed_images(index, file, scope)):
                 lists.append(SplitList(split, images, scope))
     return lists
+
+
+def note_unused_lists(export: ExportFolder, labels: Iterable[Path] = ()) -> None:
+    used = {*export.companions, *labels}
+    named = [path for path in export.with_suffix(*_LIST_SUFFIXES) if split_called(path.stem)]
+    unused = [path for path in named if path not in used]
+    export.note("split lists are left out, as other files give the split", unused)
+
+
+def splits_of_images(
+    export: ExportFolder, pairs: dict[Path, Path], lists: Sequence[SplitList]
+) -> dict[Path, str | None]:
+    """By the `lists`, or else by the folders. It lacks the images that belong to no split."""
+    listed, splits = _listed_splits(export, lists), _folder_splits(export, pairs)
+    scopes = {entry.scope for entry in lists if entry.split == "train"}
+    in_scope = [image for image in splits if scopes and not scopes.isdisjoint(image.parents)]
+    unlisted = [image for image in in_scope if image not in listed]
+    export.note("images are left out, as no split lists them", unlisted)
+    for image in unlisted:
+        del splits[image]
+    return splits | listed
 
 
 def samples_by_split(
@@ -89,24 +117,18 @@ def samples_by_split(
         labels: the label files that can be told by their content. Any without an image are noted.
         omits_empty: whether the format gives this image no label file if it has no objects.
     """
-    listed = _listed_splits(export, lists)
-    splits = _folder_splits(export, pairs)
-    others = [image for image in export.images if image not in splits and image not in listed]
+    splits = splits_of_images(export, pairs, lists)
+    listed = {image for entry in lists for image in entry.images}
+    homes = {image.parent for image in pairs if is_image(image)}
+    others = [image for image in export.images if image not in splits and image.parent not in homes]
     export.note("images are left out, as their folders have no labels", others)
-    scopes = {entry.scope for entry in lists if entry.split == "train"}
-    if scopes:
-        unlisted = [x for x in splits if x not in listed and not scopes.isdisjoint(x.parents)]
-        for image in unlisted:
-            del splits[image]
-        export.note("images are left out, as no split lists them", unlisted)
-    splits |= listed
-
     paired = set(pairs.values())
     strays = [label for label in labels if label not in paired]
     export.note("label files are left out, as they are paired with no image", strays)
+    note_unused_lists(export, [*paired, *labels])
 
-    # Where some label files are misnamed, a missing one says nothing about its image.
-    stray_folders = {label.parent for label in strays}
+    # Where some label files are misnamed or excluded, a missing one says nothing about its image.
+    stray_folders = {label.parent for label in (*strays, *export.excluded) if not is_image(label)}
     doubtful = {image.parent for image, label in pairs.items() if label.parent in stray_folders}
     with_labels = {split for image, split in splits.items() if image in pairs}
     samples = defaultdict(list)

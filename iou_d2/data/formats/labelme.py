@@ -41,27 +41,30 @@ def label_files(export: ExportFolder) -> list[Path]:
 def find(export: ExportFolder, recognised: list[Path]) -> list[Labels]:
     """As in LabelMe, the image is the embedded one, or else that at `imagePath`."""
     documents = {label: _outline(label) for label in recognised}
-    stated = {
-        label: image_as_written(document.get("imagePath"), label.parent)
-        for label, document in documents.items()
-    }
+    pairs: dict[Path, Path] = {}
+
+    def is_its_image(label: Path, image: Path) -> bool:
+        return not documents.get(label, {}).get("imageData") or _embeds(label, image)
 
     def stated_name(label: Path) -> str:
         return "".join(as_parts(documents.get(label, {}).get("imagePath") or "")[-1:])
 
-    labels = with_neighbours(export, recognised, ".json")
-    by_name = pair_by_name(export, labels, export.images, stated=stated_name)
-    namesakes = {label: image for image, label in by_name.items()}
-    pairs: dict[Path, Path] = {}
-    for label in labels:
-        images = [image for image in (stated.get(label), namesakes.get(label)) if image]
-        if documents.get(label, {}).get("imageData"):
-            images = [next((image for image in images if _embeds(label, image)), label)]
-        if images and not export.is_excluded(images[0]):
-            add_pair(pairs, images[0], label, export)
+    stale = []
+    for label in with_neighbours(export, recognised, ".json"):
+        image = image_as_written(documents.get(label, {}).get("imagePath"), label.parent)
+        if not (image and is_its_image(label, image)):
+            stale.append(label)
+        elif not export.is_excluded(image):
+            add_pair(pairs, image, label, export)
+    free = [image for image in export.images if image not in pairs]
+    by_name = pair_by_name(export, stale, free, stated=stated_name)
+    namesakes = {label: image for image, label in by_name.items() if is_its_image(label, image)}
+    for label in stale:
+        if label in namesakes or documents.get(label, {}).get("imageData"):
+            pairs[namesakes.get(label, label)] = label
     unused = [label for label, document in documents.items() if document.get("has_other_shapes")]
     export.note("label files have points, lines or ignored regions, which are left out", unused)
-    lists = find_split_lists(export, pairs, export.with_suffix(".txt"))
+    lists = find_split_lists(export, pairs)
     samples = samples_by_split(export, pairs, recognised, lists)
     return [LabelMeLabels(export, split, part) for split, part in samples.items()]
 

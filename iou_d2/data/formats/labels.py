@@ -21,10 +21,12 @@ class Labels:
 
     Attributes:
         split: "train", "val", "test", or None if the export does not say.
+        image_splits: each image's split, where one file covers several.
         min_score: from which a box that has a score is a label. None refuses such boxes.
     """
 
     content: Any
+    image_splits: dict[Path, str | None] | None = None
     min_score: float | None = None
 
     def __init__(self, source: str, split: str | None, locate: Locate) -> None:
@@ -91,7 +93,9 @@ class FileLabels(Labels):
         ]
         images = list(faults.each("images", images, read))
         faults.report()
-        categories = self.categories({x["_name"] for image in images for x in image["_objects"]})
+        categories = self.categories(
+            {item["_name"] for image in images for item in image["_objects"]}
+        )
         ids = {category["name"]: category["id"] for category in categories}
         annotations = []
         for image in images:
@@ -114,7 +118,9 @@ class FileLabels(Labels):
             if label := self.samples[image["file_name"]].label:
                 objects = image["_objects"]
                 gone = [entry for entry in objects if id(entry) not in kept]
-                changed = [x for x in objects if x["_given"] != (x["bbox"], x.get("score"))]
+                changed = [
+                    item for item in objects if item["_given"] != (item["bbox"], item.get("score"))
+                ]
                 is_edited = changed or gone
                 contents[label] = (
                     self.rewrite(label, image, changed, gone) if is_edited else read_bytes(label)

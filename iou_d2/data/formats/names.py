@@ -15,7 +15,19 @@ _SPLITS = {
 }
 # Words that say what kind of file a folder holds, and not which photographs.
 _KINDS = {
-    *("image", "img", "jpegimage", "jpeg", "jpg", "png", "photo", "picture", "pic", "frame"),
+    *(
+        "image",
+        "img",
+        "jpegimage",
+        "imageset",
+        "jpeg",
+        "jpg",
+        "png",
+        "photo",
+        "picture",
+        "pic",
+        "frame",
+    ),
     *("label", "annotation", "annotated", "annot", "anno", "ann", "box", "boxe", "bbox", "gt"),
     *("coco", "yolo", "voc", "pascal", "labelme", "json", "xml", "txt", "instance"),
     *("data", "dataset", "obj", "set", "list", "split", "autosplit", "file", "and"),

@@ -95,7 +95,7 @@ def _pair(
     known = {key for key, _ in index}
     waiting = [label for label, keys in labels.items() if known.intersection(keys)]
     pairs: dict[Path, Path] = {}
-    for name_of in (lambda x: x.stem, lambda x: UPLOAD_PREFIX.sub("", x.stem), stated):
+    for name_of in (lambda file: file.stem, lambda file: UPLOAD_PREFIX.sub("", file.stem), stated):
         taken = set(pairs)  # by label files that are named after them
         for label in waiting:
             name = folded(name_of(label))

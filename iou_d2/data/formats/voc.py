@@ -30,7 +30,7 @@ def find(export: ExportFolder, recognised: list[Path]) -> list[Labels]:
     pairs = pair_by_name(
         export, labels, export.images, ("JPEGImages", "Annotations"), _stated_image
     )
-    lists = find_split_lists(export, pairs, export.with_suffix(".txt"))
+    lists = find_split_lists(export, pairs)
     samples = samples_by_split(export, pairs, recognised, lists)
     return [VocLabels(export, split, part) for split, part in samples.items()]
 

@@ -16,13 +16,11 @@ from .folder import ExportFolder
 from .given_splits import find_split_lists, samples_by_split
 from .labels import FileLabels, Labels, Sample, decoded, read_lines, text_has
 from .pairing import pair_by_name, swapped, with_neighbours
-from .yolo_columns import Columns, find_columns, other_convention
+from .yolo_columns import LARGEST_FRACTION, Columns, find_columns, other_convention
 from .yolo_description import Description, Names, find_description, is_class_list, names_by_folder
 
 # Loose enough for a file with commas or a class name to be told why it is refused.
 _LINE = r"^[ \t]*[^\s,;]+([ \t,;]+-?[\d.][\d.eE+-]*){4,}[ \t,;]*$"
-# A point may lie somewhat outside the image, but not this far.
-_LARGEST_FRACTION = 1.5
 _LAYOUT = ("images", "labels")
 
 
@@ -46,15 +44,14 @@ def find(export: ExportFolder, recognised: list[Path], path: Path | None = None)
     pairs = pair_by_name(export, labels, images, _LAYOUT)
     paired = set(pairs.values())
     if not lists:
-        others = set(export.with_suffix(".txt")) - paired - set(recognised)
-        lists = find_split_lists(export, pairs, sorted(others))
+        lists = find_split_lists(export, pairs, recognised)
 
     def omits_empty(image: Path) -> bool:
         """Ultralytics' layout does. Labelling tools that save beside the image do not."""
         return swapped(image.parent, *_LAYOUT) in ultralytics_folders
 
     ultralytics_folders = {x.parent for image, x in pairs.items() if x.parent != image.parent}
-    outside = [x for x in labels if x not in paired and text_has(x, _LINE)]
+    outside = [label for label in labels if label not in paired and text_has(label, _LINE)]
     samples = samples_by_split(export, pairs, [*recognised, *outside], lists, omits_empty)
     names = names_by_folder(description, pairs)
     return [YoloLabels(export, split, part, description, names) for split, part in samples.items()]
@@ -98,7 +95,7 @@ class YoloLabels(FileLabels):
 
     @cached_property
     def content(self) -> dict[str, list[dict]]:  # type: ignore[override]
-        self.columns  # noqa: B018  # a doubt about all lines is not a fault of each
+        _ = self.columns  # raises here, as a doubt about all lines is not a fault of each
         content = super().content
         boxes = [entry for entry in content["annotations"] if entry["_movable"]]
         if boxes and (found := other_convention(np.array([entry["_shape"] for entry in boxes]))):
@@ -116,7 +113,9 @@ class YoloLabels(FileLabels):
             shape, keypoints, score = self.columns.parts(values)
             if not number.is_integer() or number < 0 or (names and number not in names):
                 raise UserError(f"class {number:g} is not among the {len(names)} named")
-            if max(shape) > _LARGEST_FRACTION:
+            if len(shape) > 4 and max(shape) == 2:
+                raise UserError("the line seems to have keypoints: give `kpt_shape` in data.yaml")
+            if max(shape) > LARGEST_FRACTION:
                 raise UserError("the numbers seem to be pixels, but must be fractions of the image")
             entry["_name"] = names.get(int(number), f"{number:.0f}")
             if len(self.class_lists) == 1:

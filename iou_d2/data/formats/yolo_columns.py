@@ -11,6 +11,8 @@ from ...errors import UserError
 # A line's numbers after its class, as they are written.
 Words = Sequence[str]
 
+# A point may lie somewhat outside the image, but not this far.
+LARGEST_FRACTION = 1.5
 # How far a box may cross the border, as a fraction of the image, before that says anything.
 _BORDER_SLACK = 0.02
 # Keypoints may lie a little outside their box, and a few objects may have some far outside.
@@ -31,25 +33,18 @@ class Columns(NamedTuple):
     def parts(self, values: list[float]) -> tuple[list[float], list[float], float | None]:
         """The box or polygon, the keypoints and the score of a line."""
         count, width = self.keypoint_shape
-        if count:
-            if not 0 <= len(values) - 4 - count * width <= 2:
+        if count and len(values) > 4:
+            shape_end, keypoints_end = 4, 4 + count * width
+            if not 0 <= len(values) - keypoints_end <= 2:
                 raise UserError(
                     f"a line must be a class, cx cy w h, and {count} keypoints of {width} numbers"
                 )
-            shape, keypoints, rest = (
-                values[:4],
-                values[4 : 4 + count * width],
-                values[4 + count * width :],
-            )
         else:
             extra = len(values) % 2
-            if not extra and self.has_scores and len(values) > 4 and _is_track_id(values[-1]):
-                extra = 2
-            shape, keypoints, rest = (
-                values[: len(values) - extra],
-                [],
-                values[len(values) - extra :],
-            )
+            if not extra and self.has_scores and len(values) > 4 and values[-1] >= 1:
+                extra = 2  # a score and a track id
+            shape_end = keypoints_end = len(values) - extra
+        shape, rest = values[:shape_end], values[keypoints_end:]
         is_scored = len(rest) == 2 or (bool(rest) and self.has_scores)
         is_valid = 0 <= rest[0] <= 1 if is_scored else all(value.is_integer() for value in rest)
         if len(shape) < 4 or not is_valid:
@@ -57,30 +52,33 @@ class Columns(NamedTuple):
                 "a line must be a class, then cx cy w h or a polygon's points, and then any "
                 "score or track id"
             )
-        return shape, keypoints, rest[0] if is_scored else None
-
-
-def _is_track_id(value: float) -> bool:
-    return value.is_integer() and value >= 1
+        return shape, values[shape_end:keypoints_end], rest[0] if is_scored else None
 
 
 def find_columns(lines: Sequence[Words], keypoint_shape: tuple[int, int] | None) -> Columns:
     """`lines` hold numbers only. `keypoint_shape` is the description's."""
-    count, width = shape = keypoint_shape or _keypoint_shape(lines)
-    if count:
-        lines = [[*words[:4], *words[4 + count * width :]] for words in lines]
     longer = [words for words in lines if len(words) > 4]
+    count, width = shape = keypoint_shape or _keypoint_shape(longer)
+    longer = [[*words[:4], *words[4 + count * width :]] for words in longer]
     # A track id is written as a whole number, and so is the rare score of exactly 1.
     last = [words[-1] for words in longer if len(words) % 2]
-    has_scores = any(not word.lstrip("-").isdecimal() and 0 < float(word) <= 1 for word in last)
-    is_tracked = all(len(words) % 2 == 0 and _is_track_id(float(words[-1])) for words in longer)
-    in_fractions = all(float(word) <= 1.5 for words in longer for word in words[:-1])
-    ends_past_border = any(float(words[-1]) > 1 for words in longer)
-    # A polygon may end on the bottom border, at 1, but not all of them will.
-    is_first_track = len(longer) > 1
-    if longer and is_tracked and in_fractions and (ends_past_border or is_first_track):
-        has_scores = True
-    return Columns(shape, has_scores)
+    has_scores = any(not word.isdecimal() and 0 < float(word) <= 1 for word in last)
+    return Columns(shape, has_scores or (bool(longer) and all(map(_ends_in_score_and_id, longer))))
+
+
+def _ends_in_score_and_id(words: Words) -> bool:
+    """A polygon may end in a 1 too, on the bottom border, but not all of them will."""
+    *values, track_id = map(float, words)
+    if (
+        len(values) % 2 == 0
+        or not words[-1].isdecimal()
+        or not track_id
+        or max(values) > LARGEST_FRACTION
+    ):
+        return False
+    x, y, width, height = values[:4]
+    is_a_box = max(abs(x - 0.5) + width / 2, abs(y - 0.5) + height / 2) <= 0.5 + _BORDER_SLACK
+    return len(words) > 6 or track_id > 1 or is_a_box
 
 
 def _keypoint_shape(lines: Sequence[Words]) -> tuple[int, int]:
@@ -88,7 +86,8 @@ def _keypoint_shape(lines: Sequence[Words]) -> tuple[int, int]:
     if len({len(words) for words in lines}) != 1 or (extra := len(lines[0]) - 4) < 3:
         return 0, 2
     table = np.array(lines[:: max(1, len(lines) // _LINES_TRIED)], dtype=float)
-    if extra % 3 == 0 and np.isin(table[:, 6::3], (0, 1, 2)).all() and (table[:, 6::3] == 2).any():
+    flags = table[:, 6::3]  # of visibility. No polygon has a 2, or an odd count of numbers.
+    if extra % 3 == 0 and np.isin(flags, (0, 1, 2)).all() and (extra % 2 or (flags == 2).any()):
         return extra // 3, 3
     for width in (2, 3):
         if extra % width == 0 and _look_like_poses(table, width):

@@ -31,7 +31,9 @@ def find_description(export: ExportFolder) -> Path | None:
     """The topmost one, as in Ultralytics, under any name."""
     keys = r"^(names|kpt_shape)\s*:|^nc\s*:[\s\S]*^train\s*:|^train\s*:[\s\S]*^nc\s*:"
     found = [path for path in export.with_suffix(".yaml", ".yml") if text_has(path, keys)]
-    found = found or [x for x in export.with_suffix(".data") if text_has(x, r"^classes\s*=")]
+    found = found or [
+        path for path in export.with_suffix(".data") if text_has(path, r"^classes\s*=")
+    ]
     if not found:
         return None
     depth = min(len(path.parts) for path in found)
@@ -186,7 +188,7 @@ def _by_its_ending(parts: tuple[str, ...], folder: Path) -> Path | None:
     # Without its val/, the images/ of val/images/ could be those of another split.
     if len(parts) > 1 and split_called(parts[-2]) and not subject_of(endings[-1]):
         endings.pop()
-    return next((absolute(folder / x) for x in endings if (folder / x).exists()), None)
+    return next((absolute(folder / end) for end in endings if (folder / end).exists()), None)
 
 
 def _class_list(path: Path) -> Names:

@@ -124,3 +124,20 @@ def test_predictions_are_not_labels(tmp_path):
     with pytest.raises(UserError, match="seems to hold predictions") as raised:
         read(tmp_path)
     assert everything(tmp_path, **following(raised.value)) == {"a.png": CAT}
+
+
+@pytest.mark.parametrize(
+    ("names", "lists"),
+    [
+        (["train/a.png", "val/b.png", "test/c.png"], {}),
+        (["a.png", "b.png", "c.png"], {"train.txt": "a.png", "val.txt": "b.png"}),
+    ],
+)
+def test_one_file_may_cover_all_splits(tmp_path, names, lists):
+    write(tmp_path, dict.fromkeys(names) | lists | {"annotations.json": coco(*names)})
+    assert sides(tmp_path) == [names[:1], names[1:2]]
+
+
+def test_an_excluded_image_is_left_out_with_its_boxes(tmp_path):
+    write(tmp_path, {"a.json": coco("a.png", "b.png"), "a.png": None, "b.png": "damaged"})
+    assert everything(tmp_path, exclude="b.png") == {"a.png": CAT}

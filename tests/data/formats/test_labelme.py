@@ -102,3 +102,9 @@ def test_mistakes_are_named(tmp_path, content, message):
     write(tmp_path, {"a.png": None, "a.json": labelme("a.png"), "b.png": None, "b.json": content})
     with pytest.raises(UserError, match=message):
         read(tmp_path)
+
+
+def test_the_stated_path_tells_namesakes_apart(tmp_path):
+    files = {"images/one/a.png": None, "images/two/a.png": None}
+    write(tmp_path, files | {"labels/a.json": labelme("../images/two/a.png")})
+    assert everything(tmp_path) == {"images/two/a.png": CAT}

@@ -179,3 +179,40 @@ def test_work_is_linear_when_many_folders_repeat_their_names(tmp_path, suffix):
         return pstats.Stats(profile).total_calls
 
     assert calls(160) < 9 * calls(20)
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("{}.txt", "JPEGImages/{0}.png Annotations/{0}.xml"),
+        ("{}_labels.csv", "filename,class\n{0}.png,cat\n{0}.png,dog"),
+        ("splits/{}.csv", '"{}";1'),
+        ("ImageSets/{}.txt", "# 2024\n{}"),
+    ],
+)
+def test_lists_may_have_more_columns_and_a_folder_of_their_own(tmp_path, caplog, name, line):
+    write(tmp_path, beside(".xml", "all/train1", "all/val1", "all/unlisted"))
+    write(tmp_path, {name.format(split): line.format(f"{split}1") for split in ("train", "val")})
+    assert sides(tmp_path) == [["all/train1.png"], ["all/val1.png"]]
+    assert "not there" not in caplog.text
+
+
+def test_a_list_that_is_not_used_is_named(tmp_path, caplog):
+    files = {"data.yaml": "train: a\nval: b\nnc: 1", "val.txt": "a/1.png"}
+    assert sides(write(tmp_path, beside(".txt", "a/1", "b/1") | files)) == [
+        ["a/1.png"],
+        ["b/1.png"],
+    ]
+    assert "as other files give the split: val.txt" in caplog.text
+
+
+def test_a_saved_draw_is_repeated_but_a_given_split_is_not_trained_on(tmp_path):
+    write(tmp_path, beside(".txt", "train/a", "train/b", "val/c", "val/d"))
+    splits = read(tmp_path, val_images=["train/b.png", "val/c.png"])
+    assert list(exports.objects(tmp_path, splits.train)) == ["train/a.png"]
+    assert splits.drawn == ["train/b.png", "val/c.png"]
+
+
+def test_excluding_a_label_file_makes_no_background(tmp_path):
+    write(tmp_path, exports.yolo("images/a.png", "images/b.png"))
+    assert read(tmp_path, exclude=["labels/b.txt"]).train[1]["labelled"] is False

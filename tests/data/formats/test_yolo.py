@@ -228,3 +228,12 @@ def test_text_as_windows_saves_it(tmp_path, encoding):
     write(tmp_path, {"obj/a.PNG": None, "obj/b.png": None})
     assert sides(tmp_path) == [["obj/a.PNG"], ["obj/b.png"]]
     assert everything(tmp_path)["obj/a.PNG"] == [("K\u00e4tzchen", BOX)]
+
+
+def test_one_tracked_prediction_is_no_triangle(tmp_path):
+    assert first(tmp_path, f"{LINE} 0.9 1", min_score=0.5)[0]["bbox"] == BOX
+
+
+def test_poses_may_stand_beside_plain_boxes(tmp_path):
+    found = first(tmp_path, f"{LINE}\n{LINE} .2 .4 1 .3 .4 1 .25 .3 1")
+    assert [x["bbox"] for x in found] == [BOX, BOX]
