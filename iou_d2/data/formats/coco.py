@@ -179,7 +179,8 @@ def label_files(export: ExportFolder) -> list[Path]:
         path
         for path in export.with_suffix(".json")
         # A val.json that was cut short must be refused, or its split would be drawn anew.
-        if text_has(path, *keys) or (split_called(path.stem) and text_has(path, keys[0]))
+        if text_has(path, *keys)
+        or (split_called(path.stem) and text_has(path, rf"{keys[0]}|\A\s*\Z"))
     ]
 
 

@@ -29,7 +29,7 @@ class SplitList(NamedTuple):
 
 
 def listed_images(index: ImageIndex, file: Path, near: Path) -> list[Path]:
-    """The images that a text file names, one a line. Further columns are ignored."""
+    """The images that a text file names, one a line. Other columns are ignored."""
     export, images, missing = index.export, [], []
 
     def find(stated: str) -> Path | None:
@@ -43,7 +43,9 @@ def listed_images(index: ImageIndex, file: Path, near: Path) -> list[Path]:
         if not line or line.startswith("#"):
             continue
         # A name may have spaces or commas of its own, so the whole line is tried first.
-        names = dict.fromkeys([line, re.split("[,;\t]", line)[0], line.split()[0]])
+        cells = [cell.strip('" ') for cell in re.split("[,;\t]", line)]
+        cell = next((cell for cell in cells if is_image(Path(cell))), cells[0])
+        names = dict.fromkeys([line, cell, line.split()[0]])
         if image := next(filter(None, map(find, names)), None):
             images.append(image)
         elif number or file.suffix.lower() != ".csv":  # whose first line is a header

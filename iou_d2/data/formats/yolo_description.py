@@ -30,7 +30,11 @@ def is_class_list(path: Path) -> bool:
 def find_description(export: ExportFolder) -> Path | None:
     """The topmost one, as in Ultralytics, under any name."""
     keys = r"^(names|kpt_shape)\s*:|^nc\s*:[\s\S]*^train\s*:|^train\s*:[\s\S]*^nc\s*:"
-    found = [path for path in export.with_suffix(".yaml", ".yml") if text_has(path, keys)]
+    found = [
+        path
+        for path in export.with_suffix(".yaml", ".yml")
+        if path.stem == "data" or text_has(path, keys)
+    ]
     found = found or [
         path for path in export.with_suffix(".data") if text_has(path, r"^classes\s*=")
     ]
@@ -192,8 +196,10 @@ def _by_its_ending(parts: tuple[str, ...], folder: Path) -> Path | None:
 
 
 def _class_list(path: Path) -> Names:
-    names = enumerate(map(tidy_name, read_lines(path)))
-    return {number: name for number, name in names if name}
+    lines = enumerate(map(tidy_name, read_lines(path)))
+    if not (names := {number: name for number, name in lines if name}):
+        raise UserError(f"{path} should name the classes, one a line, but is empty")
+    return names
 
 
 def names_by_folder(description: Description, pairs: dict[Path, Path]) -> dict[Path, Names]:

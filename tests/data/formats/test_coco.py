@@ -59,8 +59,9 @@ def test_a_validation_image_is_never_trained_on(tmp_path, files):
     assert sides(write(tmp_path, files | {"a.png": None, "b.png": None})) == [["a.png"], ["b.png"]]
 
 
-def test_a_file_that_was_cut_short_is_not_passed_over(tmp_path):
-    write(tmp_path, {"train.json": coco("a.png"), "a.png": None, "val.json": '{"images": [{"id'})
+@pytest.mark.parametrize("text", ['{"images": [{"id', ""])
+def test_a_file_that_was_cut_short_is_not_passed_over(tmp_path, text):
+    write(tmp_path, {"train.json": coco("a.png"), "a.png": None, "val.json": text})
     with pytest.raises(UserError, match=r"val\.json as JSON"):
         read(tmp_path)
 

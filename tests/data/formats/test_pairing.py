@@ -185,7 +185,7 @@ def test_work_is_linear_when_many_folders_repeat_their_names(tmp_path, suffix):
     ("name", "line"),
     [
         ("{}.txt", "JPEGImages/{0}.png Annotations/{0}.xml"),
-        ("{}_labels.csv", "filename,class\n{0}.png,cat\n{0}.png,dog"),
+        ("{}_labels.csv", "class,filename\ncat,{0}.png\ndog,{0}.png"),
         ("splits/{}.csv", '"{}";1'),
         ("ImageSets/{}.txt", "# 2024\n{}"),
     ],

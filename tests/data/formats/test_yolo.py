@@ -237,3 +237,9 @@ def test_one_tracked_prediction_is_no_triangle(tmp_path):
 def test_poses_may_stand_beside_plain_boxes(tmp_path):
     found = first(tmp_path, f"{LINE}\n{LINE} .2 .4 1 .3 .4 1 .25 .3 1")
     assert [x["bbox"] for x in found] == [BOX, BOX]
+
+
+@pytest.mark.parametrize("name", ["classes.txt", "data.yaml"])
+def test_an_empty_class_list_or_description_is_refused(tmp_path, name):
+    with pytest.raises(UserError, match=name):
+        first(tmp_path, LINE, {name: ""})
