@@ -1,4 +1,4 @@
-"""The public data sets of docs/results.md, each as the training and validation data scored there."""
+"""The public data sets of docs/results.md, with the splits that are scored there."""
 
 from collections.abc import Callable
 from pathlib import Path

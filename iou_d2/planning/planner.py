@@ -17,6 +17,7 @@ from .budgets import Budget, Hardware, budget_for
 from .choices import Choice, Plan, apply_plan, untyped
 from .mapper import choose_targets
 from .measurements import Measurements
+from .sampling import choose_sampling
 from .scales import choose_image_size, choose_levels
 from .symmetries import choose_symmetries
 
@@ -44,6 +45,7 @@ def make_plan(
             partial(_choose_batch, hardware=hardware, budget=budget),
             partial(choose_image_size, data=data, budget=budget),
             partial(choose_levels, data=data),
+            partial(choose_sampling, data=data),
             partial(_choose_limits, data=data),
         ]
         if not resuming:

@@ -43,7 +43,7 @@ def choose_image_size(cfg: DictConfig, data: Measurements, budget: Budget) -> It
     # Neither a common class nor a rare one should be too small.
     small = min(float(np.quantile(sizes, _SMALL_SHARE)), _quantile(sizes, _SMALL_SHARE, data))
     least, usual = budget.sizes
-    own = np.median(_reference_sides(cfg, data)[data.object_images])
+    own = np.median(reference_sides(cfg, data)[data.object_images])
     size = min(_SMALL_OBJECT / small, max(usual, own, _LEAST_OBJECT / small))
     if cfg.train.scales:
         size = max(size, min(least, _max_object(cfg) / sides.max()))
@@ -111,7 +111,7 @@ def _spread(values: np.ndarray, data: Measurements) -> float:
     return float(np.std(values - means[classes]))
 
 
-def _reference_sides(cfg: DictConfig, data: Measurements) -> np.ndarray:
+def reference_sides(cfg: DictConfig, data: Measurements) -> np.ndarray:
     scales, shorter = cfg.train.scales, data.image_sizes.min(1)
     is_fixed = scales and scales.get("same_pixel_size")
     return np.full_like(shorter, scales.typical_side) if is_fixed else shorter
@@ -120,7 +120,7 @@ def _reference_sides(cfg: DictConfig, data: Measurements) -> np.ndarray:
 def _relative_sides(cfg: DictConfig, data: Measurements) -> np.ndarray:
     """[R, 2] as shares of the side that `train.image_size` sets."""
     sizes = np.minimum(data.object_sizes, data.image_sizes[data.object_images])
-    return sizes / _reference_sides(cfg, data)[data.object_images, None]
+    return sizes / reference_sides(cfg, data)[data.object_images, None]
 
 
 def _quantile(values: np.ndarray, share: float, data: Measurements) -> float:

@@ -78,6 +78,14 @@ def test_any_number_of_gpus_gets_equal_shares_and_workers(config, gpus, batch):
         assert cfg.train.max_iter * batch == 60 * 4000
 
 
+def test_the_heads_have_room_for_a_crowded_mosaics_objects():
+    def positives(count):
+        heads = planned(dataset_of(squares(*[50] * count)))[0].model.roi_heads
+        return heads.batch_size_per_image * heads.positive_fraction
+
+    assert positives(10) < 40 < 100 < positives(100)
+
+
 def test_without_a_mosaic_training_and_test_see_whole_images_of_a_bounded_size():
     cfg, _ = planned(dataset_of(squares(10), 8, 20_000), "dataloader.train.mapper.mosaic=None")
     assert cfg.train.scales is None
