@@ -5,16 +5,20 @@ from typing import Any
 from timm.layers import GELU, LayerNorm2d, Mlp
 from timm.models.convnext import ConvNeXtBlock
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ..ops.convnext import convnext_mlp
 from .layers import suits_forward_kernels
 
 # Beyond this many channels, the kernel's tiles outgrow the cache.
-_MAX_CHANNELS = 384
+_MAX_KERNEL_CHANNELS = 384
 
 
 class FastBlock(ConvNeXtBlock):
-    """Runs as one kernel after its convolution, at test and in a frozen stage."""
+    """Runs as one kernel after its convolution, at test and in a frozen stage.
+
+    Otherwise each 1x1 convolution is one matrix product for the batch, with the scale folded in.
+    """
 
     @staticmethod
     def suits(block: nn.Module) -> bool:
@@ -31,18 +35,18 @@ class FastBlock(ConvNeXtBlock):
             and all(part is not None for part in (block.gamma, norm.bias))
             and all(layer.bias is not None for layer in (mlp.fc1, mlp.fc2))
             and channels % 8 == hidden_channels % 8 == 0
-            and channels <= _MAX_CHANNELS
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        if not suits_forward_kernels(x, self):
-            return super().forward(x)
         block: Any = self
-        norm, first, second = block.norm, block.mlp.fc1, block.mlp.fc2
-        parameters = [norm.weight, norm.bias]
-        parameters += [first.weight.flatten(1), first.bias, second.weight.flatten(1), second.bias]
-        mixed, residual = self.conv_dw(x).permute(0, 2, 3, 1), x.permute(0, 2, 3, 1)
-        rows = convnext_mlp(
-            mixed.flatten(0, 2), residual.flatten(0, 2), [*parameters, block.gamma], norm.eps
-        )
-        return rows.view(mixed.shape).permute(0, 3, 1, 2)
+        norm, first, second, scale = block.norm, block.mlp.fc1, block.mlp.fc2, block.gamma
+        widening, narrowing = first.weight.flatten(1), second.weight.flatten(1)
+        cells, residual = self.conv_dw(x).permute(0, 2, 3, 1), x.permute(0, 2, 3, 1)
+        if suits_forward_kernels(x, self) and len(scale) <= _MAX_KERNEL_CHANNELS:
+            weights = norm.weight, norm.bias, widening, first.bias, narrowing, second.bias, scale
+            rows = convnext_mlp(cells.flatten(0, 2), residual.flatten(0, 2), weights, norm.eps)
+            return rows.view(cells.shape).permute(0, 3, 1, 2)
+        cells = F.layer_norm(cells, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
+        cells = F.gelu(F.linear(cells, widening, first.bias))
+        cells = F.linear(cells, narrowing * scale[:, None], second.bias * scale)
+        return x + cells.permute(0, 3, 1, 2)
