@@ -39,7 +39,7 @@ asan: env
 	  python setup.py --quiet build --build-base build/asan-objects --build-lib build/asan --force
 	@grep -q __asan_report build/asan/iou_d2/_C.*so || { echo "The build is not instrumented." >&2; exit 1; }
 	$(RUN) LD_PRELOAD="$(PREFIX)/lib/libasan.so $(PREFIX)/lib/libstdc++.so" ASAN_OPTIONS=detect_leaks=0 \
-	  pytest -q -o pythonpath="build/asan ." tests/ops tests/acceleration -k "not cuda and not twin and not compile"
+	  pytest -q -o pythonpath="build/asan ." tests/ops tests/acceleration -k "not cuda and not reference and not compile"
 
 gpu-env: .conda/.built-for-cuda
 
@@ -52,7 +52,7 @@ gpu-check: $(if $(GPU_ENV),,gpu-env)
 	$(GPU_RUN) FORCE_CUDA=1 python setup.py --quiet build_ext --inplace --force
 	$(GPU_RUN) python -m pytest -q $(OPERATOR_TESTS) tests/test_vectors.py tests/test_gpu.py
 	$(GPU_RUN) PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
-	  python -m pytest -q $(OPERATOR_TESTS) -k "cuda and not twin and not emulated"
+	  python -m pytest -q $(OPERATOR_TESTS) -k "cuda and not reference and not emulated"
 	$(GPU_RUN) python -m benchmarks gpu
 	$(GPU_RUN) python -m iou_d2 $(if $(DATA),train "data.path=$(DATA)" train.max_iter=300 "train.output_dir=$$(mktemp -d)",demo) \
 	  train.device=cuda train.amp.enabled=True $(ARGS)

@@ -80,7 +80,7 @@ def emulated_kernels(tmp_path_factory):
     return torch.ops.iou_d2_emulated
 
 
-@pytest.fixture(params=["cpu", "twin", "emulated cuda", "cuda", "cuda twin"])
+@pytest.fixture(params=["cpu", "reference", "emulated cuda", "cuda", "cuda reference"])
 def backend(request, monkeypatch):
     """Runs a test on each implementation of the operators, with tensors made on its device."""
     name = request.param
@@ -88,7 +88,7 @@ def backend(request, monkeypatch):
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU")
         monkeypatch.setattr(backends, "CUDA_KERNELS", str(int(name == "cuda")))
-    elif name == "twin":
+    elif name == "reference":
         monkeypatch.setattr(library.kernels, "pool", reference_pooling.reference_pool_pyramid)
         monkeypatch.setattr(library.kernels, "nms_leaders", reference_nms.reference_nms_leaders)
         monkeypatch.setattr(library.kernels, "soft_nms", reference_nms.reference_soft_nms)

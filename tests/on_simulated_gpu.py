@@ -68,7 +68,7 @@ def stock_counts(kind, methods):
     ],
 )
 def test_no_method_waits_much_more_than_stock(kind, method):
-    """With PrRoIPool's twin, which waits more than its kernels."""
+    """With PrRoIPool's reference, which waits more than its kernels."""
     stock = stock_counts(kind, "cascade" if method == "cascade" else "")
     for phase, (waits, _) in counts(tiny_config(kind, method)).items():
         assert waits.total() <= stock[phase][0].total() + 3, (phase, waits)

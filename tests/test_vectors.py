@@ -135,7 +135,7 @@ def score_hlr_case(params, inputs, expected, close):
 def ohem_case(params, inputs, expected, close):
     matches = matches_of(ints(inputs.labels))
     samples = Samples(matches, floats(inputs.logits), None, None)
-    rows, _ = m.Sampler(priority=m.HighestLoss())(
+    rows, _ = m.Sampler(priority=m.HighestLoss(quotas=True, box_loss=False, nms_thresh=None))(
         matches,
         samples,
         num_classes=params.num_classes,

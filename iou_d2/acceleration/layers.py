@@ -12,9 +12,8 @@ _MIN_WINOGRAD_SIDE = 12
 
 
 def _suits_kernels(x: Tensor) -> bool:
-    """A trace or a compiler needs the standard operators."""
-    is_captured = torch.jit.is_tracing() or torch.compiler.is_compiling()
-    return HAS_EXTENSION and x.is_cpu and not is_captured
+    """An export or a compiler needs the standard operators."""
+    return HAS_EXTENSION and x.is_cpu and not torch.compiler.is_compiling()
 
 
 def suits_forward_kernels(x: Tensor, layer: nn.Module) -> bool:

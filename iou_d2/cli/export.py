@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
         from ..export.exporting import export
     except ModuleNotFoundError as error:
         raise UserError(
-            f"export needs onnx and onnxruntime, and {error.name} is missing"
+            f"export needs onnx, onnxscript and onnxruntime, and {error.name} is missing"
         ) from error
 
     outputs = Outputs(args.output.parent, "export")

@@ -1,135 +1,98 @@
 """Exports a run, and checks the file against PyTorch before it is written."""
 
 import json
-import logging
+import math
 from collections.abc import Sequence
 from contextlib import suppress
+from copy import deepcopy
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-import cv2
 import numpy as np
-import onnx
-import onnxruntime
-import torch
-from detectron2.structures import Instances
+import onnx_ir as ir
 
-from ..acceleration import use_our_convnext, use_our_poolers
+from ..acceleration import use_our_poolers
 from ..data.images import read_image
 from ..data.shapes import draw
 from ..engine.builders import read_data
 from ..errors import UserError
-from ..inference.predictor import Predictor
-from ..inference.refiner import Refiner
-from ..modeling.boxes import class_iou
-from .graphs import DetectorGraph, RefinerGraph
-from .quantising import to_int8
-from .tracing import trace
+from ..inference import TrainedModel, tiling
+from ..inference.refiner import ArrayInterface
+from ..modeling import BoxRefiner
+from . import checking
+from .capturing import capture
+from .graphs import DetectorGraph, Graph, RefinerGraph
+from .layers import use_matrix_products
+from .quantising import hidden_weights, to_int8
 
-logger = logging.getLogger(__name__)
-
-_CHECKED, _CALIBRATED = 4, 64  # images
-# A detection is the same at this IoU and this difference in score. NMS can turn a rounding error
-# into another pick, so only this share must be.
-_SAME = {False: (0.95, 0.02, 0.9), True: (0.7, 0.2, 0.7)}
+_CHECKED_IMAGES = 4
+_CALIBRATION_IMAGES = 64
+_DRAWN_SIDE = 256  # of the images that are checked if the run's own have gone
+_BLANK_SHAPE = (67, 131, 3)
 
 
-def export(run: Predictor | Refiner, files: Sequence[Path], int8: bool) -> bytes:
+def export(run: ArrayInterface, files: Sequence[Path] = (), int8: bool = False) -> bytes:
     """`run` must be on the CPU, in float32 and not accelerated. `files` replace its own images."""
     files = list(files) or _own_images(run)
-    if int8 and (not files or isinstance(run, Refiner)):
+    if int8 and (not files or isinstance(run.model, BoxRefiner)):
         raise UserError("--int8 is for detectors, and needs the run's training images or --images")
-    images = [read_image(x, run.white_levels) for x in files[:_CHECKED]]
-    images = images or [draw(np.random.default_rng(k), 256)[0] for k in range(_CHECKED)]
-    # The checks must not all have the traced size.
-    images += [images[0][: len(images[0]) * 3 // 4 + 1], np.zeros((67, 131, 3), np.uint8)]
-    graph: DetectorGraph | RefinerGraph
-    use_our_convnext(run.model)
-    if isinstance(run, Refiner):
-        graph = RefinerGraph(run.model.zoom, run.input_format)
-    else:
-        use_our_poolers(run.model)
-        graph = DetectorGraph(run.model, run.mapper, run.score_thresh)
-    model = trace(graph, tuple(map(torch.from_numpy, _feed(run, images[0]).values())), int8)
+    graph = graph_of(run)
+    images = [read_image(file, run.white_levels) for file in files[:_CHECKED_IMAGES]]
+    if not images:
+        images = [draw(np.random.default_rng(k), _DRAWN_SIDE)[0] for k in range(_CHECKED_IMAGES)]
+    # Also another size than the data's, and an image in which there is nothing to find.
+    images += [images[0][: len(images[0]) * 3 // 4 + 1], np.zeros(_BLANK_SHAPE, np.uint8)]
+
+    model = capture(graph, graph.example, graph.axes)
     if int8:
-        model = to_int8(
-            model, (_feed(run, read_image(x, run.white_levels)) for x in files[:_CALIBRATED])
-        )
-    names = {"class_names": run.class_names, "category_ids": run.category_ids}
-    onnx.helper.set_model_props(model, {key: json.dumps(x) for key, x in names.items()})
-    content = model.SerializeToString()
-    _check(run, content, images, int8)
+        calibration = (read_image(file, run.white_levels) for file in files[:_CALIBRATION_IMAGES])
+        feeds = ({"image": as_input(bgr, graph.white_level)} for bgr in calibration)
+        to_int8(model, hidden_weights(graph), feeds)
+    model.metadata_props.update(
+        {key: json.dumps(value) for key, value in _metadata(run, graph).items()}
+    )
+    content = ir.to_proto(model).SerializeToString()
+    pairs = [(as_input(bgr, graph.white_level), bgr) for bgr in images]
+    checking.check(run, content, pairs, checking.INT8 if int8 else checking.FLOAT32)
     return content
 
 
-def _own_images(run: Predictor | Refiner) -> list[Path]:
+def graph_of(run: ArrayInterface) -> Graph:
+    """With a copy of the model, so that the check also covers the change of layers."""
+    model = deepcopy(run.model)
+    use_matrix_products(model)
+    use_our_poolers(model)
+    copied = ArrayInterface(TrainedModel(model, run.trained.settings, run.trained.run))
+    return RefinerGraph(copied) if isinstance(model, BoxRefiner) else DetectorGraph(copied)
+
+
+def as_input(bgr: np.ndarray, white: float | None) -> np.ndarray:
+    """An 8-bit image as the export takes it."""
+    rgb = np.ascontiguousarray(bgr[:, :, ::-1])
+    if white is None:
+        return rgb
+    return rgb * np.float32(1 / 255 if white == 1 else white / 256)
+
+
+def _own_images(run: ArrayInterface) -> list[Path]:
     with suppress(UserError):
         if train := read_data(run.cfg, "train").train:
-            order = np.random.default_rng(0).permutation(len(train))[:_CALIBRATED]
-            return [Path(train[k]["file_name"]) for k in order]
+            order = np.random.default_rng(0).permutation(len(train))[:_CALIBRATION_IMAGES]
+            return [Path(train[k]["file_name"]) for k in order.tolist()]
     return []
 
 
-def _feed(run: Predictor | Refiner, bgr: np.ndarray) -> dict[str, np.ndarray]:
-    feed = {"image": cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB)}
-    if isinstance(run, Predictor):
-        return feed
-    rng, count = np.random.default_rng(len(bgr)), 3 + len(bgr) % 7
-    corners = np.sort(rng.random((count, 2, 2)), 1) * bgr.shape[1::-1]
-    classes = rng.integers(len(run.categories), size=count)
-    return feed | {"given_boxes": corners.reshape(-1, 4).astype(np.float32), "classes": classes}
-
-
-def _check(run: Predictor | Refiner, content: bytes, images: list[np.ndarray], int8: bool) -> None:
-    onnxruntime.set_default_logger_severity(4)
-    least_iou, most_change, least_share = _SAME[int8]
-    agreements = []
-    try:
-        session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-        names = [x.name for x in session.get_outputs()]
-        feeds = [_feed(run, image) for image in images]
-        outputs = [
-            dict(zip(names, map(torch.from_numpy, session.run(None, x)), strict=True))
-            for x in feeds
-        ]
-    except Exception as error:  # ONNX Runtime's errors have no common base
-        raise UserError(f"ONNX Runtime cannot run the export: {error}") from error
-    for image, feed, got in zip(images, feeds, outputs, strict=True):
-        if isinstance(run, Refiner):
-            wanted = run(image, feed["given_boxes"], feed["classes"])
-            agreements.append((got["boxes"] - wanted.pred_boxes.tensor).abs().amax(1) < 0.1)
-        else:
-            agreements += _matched(got, run(image)["instances"], least_iou, most_change, 0.3 * int8)
-    agreed = torch.cat(agreements)
-    if not len(agreed):
-        logger.warning(
-            "Neither side detects anything in the checked images. --images gives others."
-        )
-    elif (share := agreed.float().mean().item()) < least_share:
-        raise UserError(
-            f"the export gives only {share:.0%} of PyTorch's boxes, so it was not written"
-        )
-    else:
-        logger.info(f"On {len(images)} images, {share:.0%} of the boxes are the same as in PyTorch")
-
-
-def _matched(
-    got: dict[str, torch.Tensor],
-    wanted: Instances,
-    least_iou: float,
-    most_change: float,
-    least_score: float,
-) -> list[torch.Tensor]:
-    """For the detections of each side from `least_score` on, whether the other has them too."""
-    same = (
-        class_iou(got["boxes"], got["classes"], wanted.pred_boxes.tensor, wanted.pred_classes)
-        > least_iou
-    )
-    same &= (got["scores"][:, None] - wanted.scores).abs() < most_change
-    if "ious" in got:
-        same &= (got["ious"][:, None] - wanted.pred_ious).abs() < 2 * most_change
-    for ours, theirs in same.nonzero().tolist() if "masks" in got else ():
-        mask = wanted.pred_masks[theirs]
-        same[ours, theirs] = (got["masks"][ours] ^ mask).sum() <= 2 * (
-            1 - least_iou
-        ) * mask.sum() + 2
-    return [same.any(1)[got["scores"] >= least_score], same.any(0)[wanted.scores >= least_score]]
+def _metadata(run: ArrayInterface, graph: Graph) -> dict[str, Any]:
+    metadata: dict[str, Any] = {"class_names": run.class_names, "category_ids": run.category_ids}
+    if graph.white_level:
+        metadata["white_level"] = graph.white_level
+    if scales := run.trained.settings.scales:
+        metadata["scales"] = asdict(scales) | {"levels": list(scales.levels)}
+        if scales.same_pixel_size:  # a part of an image is then seen at the scale of the whole
+            side = scales.typical_side
+            margins = [
+                tiling.tile_margin(scales, factor, side) for factor in scales.factors(side, side)
+            ]
+            metadata["tile_margin"] = math.ceil(max(margins))
+    return metadata

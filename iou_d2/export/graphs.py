@@ -1,111 +1,140 @@
-"""What is traced: the run's own model, between an image's bytes and boxes in its pixels."""
+"""What is captured: the run's own model, between an image's pixels and boxes in them."""
 
 from typing import Any
 
 import torch
 from detectron2.data import transforms as T
+from detectron2.structures import Instances
 from PIL import Image
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from ..data import ImageMapper
+from ..data.scales import MAX_ENLARGEMENT, Scales
 from ..errors import UserError
-from ..modeling import Zoom
-from ..modeling.boxes import clip, extent, is_valid, rows_where
+from ..inference import tiling
+from ..inference.refiner import ArrayInterface
 from ..modeling.subclasses import overridden
+from ..ops.tensors import on_device
+from .capturing import RESIZED
+from .pixels import resized, shortest_edge_size, to_eight_bits
+
+_LISTS = ("boxes", "scores", "classes", "ious", "given_boxes", "given_ious")
+# Any size will do, if its sides differ and a deep backbone leaves several cells of them.
+_EXAMPLE_HEIGHT, _EXAMPLE_WIDTH = 611, 835
+_EXAMPLE_BOXES = 7
 
 
-class _Resize(torch.autograd.Function):
-    """Pillow's bilinear resize of [1, 3, H, W] bytes, which ONNX calls antialiased."""
+class Graph(nn.Module):
+    """Takes and returns tensors by name.
 
-    @staticmethod
-    def forward(_: Any, image: Tensor, shape: Tensor) -> Tensor:
-        return F.interpolate(image, shape[2:].tolist(), mode="bilinear", antialias=True)
+    Attributes:
+        example: inputs to capture it with, whose values do not matter.
+        axes: the names of the axes that vary, for each input and output.
+    """
 
-    @staticmethod
-    def symbolic(graph: Any, image: Any, shape: Any) -> Any:
-        unused = graph.op("prim::Constant")
-        unused.setType(torch._C.OptionalType.ofTensor())
-        settings = {"mode_s": "linear", "antialias_i": 1, "exclude_outside_i": 1}
-        return graph.op("Resize", image, unused, unused, shape, **settings)
-
-
-def _planes(image: Tensor, input_format: str) -> Tensor:
-    planes = image.permute(2, 0, 1)
-    return planes if input_format == "RGB" else planes[[2, 1, 0]]
-
-
-class DetectorGraph(nn.Module):
-    inputs = ("image",)
-
-    def __init__(self, model: Any, mapper: Any, score_thresh: float | None) -> None:
+    def __init__(self, run: ArrayInterface) -> None:
         super().__init__()
-        steps = getattr(getattr(mapper, "augmentations", None), "augs", [None])
-        if overridden(type(mapper), ImageMapper, "__call__", "prepare") or not (
-            len(steps) == 1
-            and type(steps[0]) is T.ResizeShortestEdge
-            and steps[0].interp == Image.Resampling.BILINEAR
-        ):
-            raise UserError(
-                "export needs a test mapper whose one step is a bilinear ResizeShortestEdge"
-            )
-        heads = getattr(model, "roi_heads", None)
-        if getattr(heads, "keypoint_on", False):
+        self.trained, self.input_format = run.trained, run.input_format
+        self.white_level = max((run.white_levels or {}).values(), default=None)
+        dtype = torch.float32 if self.white_level else torch.uint8
+        self.example = {"image": torch.zeros(_EXAMPLE_HEIGHT, _EXAMPLE_WIDTH, 3, dtype=dtype)}
+        self.axes = {name: {0: "count"} for name in _LISTS}
+        self.axes["image"] = {0: "height", 1: "width"}
+        self.axes["masks"] = {0: "count", 1: "height", 2: "width"}
+
+    def pixels(self, image: Tensor) -> Tensor:
+        """[H, W, 3] RGB -> the same from 0 to 255, in float32 and in the model's colour order."""
+        pixels = image.float()
+        if self.white_level:
+            pixels = to_eight_bits(pixels, self.white_level)
+        return pixels if self.input_format == "RGB" else pixels.flip(2)
+
+
+class RefinerGraph(Graph):
+    def __init__(self, run: ArrayInterface) -> None:
+        super().__init__(run)
+        self.example["given_boxes"] = torch.zeros(_EXAMPLE_BOXES, 4)
+        self.example["classes"] = torch.zeros(_EXAMPLE_BOXES, dtype=torch.int64)
+
+    def forward(self, image: Tensor, given_boxes: Tensor, classes: Tensor) -> dict[str, Tensor]:
+        inputs = {"image": self.pixels(image).permute(2, 0, 1)}
+        moved = self.trained.model.refine(inputs, given_boxes, classes)
+        return {
+            "boxes": moved.pred_boxes.tensor,
+            "ious": moved.pred_ious,
+            "given_ious": moved.given_ious,
+        }
+
+
+class DetectorGraph(Graph):
+    def __init__(self, run: ArrayInterface) -> None:
+        super().__init__(run)
+        if getattr(getattr(run.model, "roi_heads", None), "keypoint_on", False):
             raise UserError(
                 "a keypoint head cannot be exported: set model.roi_heads.keypoint_in_features=None"
             )
-        self.model, self.resize, self.score_thresh = model, steps[0], score_thresh
-        self.input_format = mapper.image_format
-        has_ious = any(name.endswith(("iou_branch", "zoom")) for name, _ in model.named_modules())
-        has_masks = getattr(heads, "mask_on", False)
-        self.outputs = ("boxes", "scores", "classes", *["ious"] * has_ious, *["masks"] * has_masks)
+        self.input_format, self.scales = run.mapper.image_format, run.trained.settings.scales
+        self.resize: Any = None if self.scales else _only_step(run.mapper)
+        for level in range(len(self.scales.levels) if self.scales else 1):
+            name = f"{RESIZED}_{level}"
+            self.example[name] = torch.zeros(3, _EXAMPLE_HEIGHT, _EXAMPLE_WIDTH)
+            self.axes[name] = {1: "resized_height", 2: "resized_width"}
 
-    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
-        original, size = _planes(image, self.input_format), image.shape[:2]
-        inputs = {"image": self._resized(original).float(), "original_image": original}
-        found = self.model.inference([inputs], do_postprocess=False)[0]
-        boxes = found.pred_boxes.tensor
-        boxes = clip(boxes * (extent(size, boxes) / extent(found.image_size, boxes)), size)
-        rows = rows_where(is_valid(boxes) & (found.scores >= (self.score_thresh or 0)))
-        found, boxes = found[rows], boxes[rows]
-        outputs = [boxes, found.scores, found.pred_classes]
-        if "ious" in self.outputs:
-            outputs.append(found.pred_ious)
-        if "masks" in self.outputs:
-            outputs.append(_pasted(found.pred_masks[:, 0], boxes, size))
-        return tuple(outputs)
-
-    def _resized(self, planes: Tensor) -> Tensor:
-        """`ResizeShortestEdge`, whose own arithmetic would become a constant."""
-        size = torch.stack([torch.as_tensor(x) for x in planes.shape[1:]]).double()
-        if short := self.resize.short_edge_length[0]:
-            size = size * (short / size.min())
-            size = size * (self.resize.max_size / size.max()).clamp(max=1)
-        shape = torch.cat([torch.tensor([1, 3]), (size + 0.5).long().clamp(min=1)])
-        return _Resize.apply(planes[None], shape)[0]
+    def forward(self, image: Tensor, **levels: Tensor) -> dict[str, Tensor]:
+        pixels, (height, width) = self.pixels(image), image.shape[:2]
+        size = on_device([height, width], image, torch.int64)
+        inputs: dict[str, Any] = {"height": height, "width": width}
+        inputs["image"] = inputs["original_image"] = pixels.permute(2, 0, 1)
+        if self.scales:
+            factors = _factors(self.scales, size)
+            sizes = list((size * factors[:, None] + tiling.ROUNDING).long())
+            object_sides = tiling.object_sides(self.scales, factors)
+            inputs["levels"] = zip(levels.values(), object_sides, strict=True)
+        else:
+            short_edge, max_size = self.resize.short_edge_length[0], self.resize.max_size
+            sizes = [shortest_edge_size(size, short_edge, max_size)]
+            (inputs["image"],) = levels.values()
+        made = {name: resized(pixels, wanted) for name, wanted in zip(levels, sizes, strict=True)}
+        return _outputs(self.trained.core(inputs)) | made
 
 
-def _pasted(masks: Tensor, boxes: Tensor, size: tuple[int, ...]) -> Tensor:
-    """[R, M, M] probabilities in the boxes -> [R, H, W] bool, by bilinear weights for each axis."""
-    side, weights = int(masks.shape[1]), []
-    for low, high, length in (
-        (boxes[:, 1], boxes[:, 3], size[0]),
-        (boxes[:, 0], boxes[:, 2], size[1]),
+def _factors(scales: Scales, size: Tensor) -> Tensor:
+    """:meth:`Scales.factors` for a size that is a tensor, with any repeats."""
+    side = scales.typical_side if scales.same_pixel_size else size.min()
+    return (scales.size * torch.tensor(list(scales.levels)) / side).clamp(max=MAX_ENLARGEMENT)
+
+
+def _only_step(mapper: Any) -> T.ResizeShortestEdge:
+    steps = getattr(getattr(mapper, "augmentations", None), "augs", [])
+    if (
+        overridden(type(mapper), ImageMapper, "__call__", "prepare")
+        or [type(step) for step in steps] != [T.ResizeShortestEdge]
+        or steps[0].interp != Image.Resampling.BILINEAR
     ):
-        places = (torch.arange(length).float() + 0.5 - low[:, None]) * (side / (high - low))[
-            :, None
-        ]
-        weights.append((1 - (places[:, :, None] - (torch.arange(side) + 0.5)).abs()).relu())
-    return weights[0] @ masks @ weights[1].transpose(1, 2) >= 0.5
+        raise UserError(
+            "export needs a test mapper whose one step is a bilinear ResizeShortestEdge"
+        )
+    return steps[0]
 
 
-class RefinerGraph(nn.Module):
-    inputs = ("image", "given_boxes", "classes")
-    outputs = ("boxes", "ious", "given_ious")
+def _outputs(found: Instances) -> dict[str, Tensor]:
+    boxes = found.pred_boxes.tensor
+    outputs = {"boxes": boxes, "scores": found.scores, "classes": found.pred_classes}
+    if found.has("pred_ious"):
+        outputs["ious"] = found.pred_ious
+    if found.has("pred_masks"):
+        outputs["masks"] = _pasted(found.pred_masks[:, 0], boxes, *found.image_size)
+    return outputs
 
-    def __init__(self, zoom: Zoom, input_format: str) -> None:
-        super().__init__()
-        self.zoom, self.input_format = zoom, input_format
 
-    def forward(self, image: Tensor, boxes: Tensor, classes: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.zoom(_planes(image, self.input_format), boxes, classes)[:3])
+def _pasted(masks: Tensor, boxes: Tensor, height: int, width: int) -> Tensor:
+    """[R, M, M] probabilities in the boxes -> [R, H, W] bool. Detectron2 would loop over them."""
+    side = masks.shape[1]
+
+    def bilinear_weights(low: Tensor, high: Tensor, length: int) -> Tensor:
+        """[R, length, M]"""
+        places = (torch.arange(length) + 0.5 - low) / (high - low) * side
+        return (1 - (places[:, :, None] - (torch.arange(side) + 0.5)).abs()).relu()
+
+    x1, y1, x2, y2 = boxes.split(1, 1)
+    return bilinear_weights(y1, y2, height) @ masks @ bilinear_weights(x1, x2, width).mT >= 0.5

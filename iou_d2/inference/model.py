@@ -79,9 +79,19 @@ class TrainedModel(nn.Module):
         return [{"instances": _with_masks_pasted(self._passing(found))} for found in detections]
 
     def core(self, inputs: dict) -> Instances:
-        """One pass at fixed limits, which can be exported. Masks are still inside their boxes."""
+        """One pass at fixed limits, which can be exported. Masks are still inside their boxes.
+
+        With scales there is one for each of `inputs["levels"]`, which holds the whole image at
+        that level and the range of its objects' sides.
+        """
         model = self._with_room(self.model, self.settings.max_detections)
-        return self._passing(_one_pass(model, [inputs])[0])
+        if not self.settings.scales:
+            return self._passing(_one_pass(model, [inputs])[0])
+        detector, parts = views.without(model, "zoom"), []
+        for image, object_sides in inputs["levels"]:
+            (found,) = _one_pass(detector, [inputs | {"image": image}])
+            parts.append(tiling.of_size(found, *object_sides))
+        return self._passing(self._merged(inputs, parts))
 
     @torch.no_grad()
     def refine(self, inputs: dict, boxes: Tensor, classes: Tensor) -> Instances:
@@ -116,9 +126,8 @@ class TrainedModel(nn.Module):
         return limit if (found.scores > _CONFIDENT).sum() >= _FULL * limit else None
 
     def _detect_at_scales(self, inputs: dict) -> Instances:
-        """Zoom comes last, so that it looks at each object once, in the whole image."""
         assert self.settings.scales is not None
-        image, selection = original_image(inputs), self.model.selection
+        image = original_image(inputs)
         size = height, width = image.shape[1], image.shape[2]
         detector, parts = views.without(self.model, "zoom"), []
         for tile in tiling.tiles(self.settings.scales, height, width):
@@ -126,6 +135,11 @@ class TrainedModel(nn.Module):
             roomy = self._with_room(detector, round(share * self.settings.max_detections))
             (found,) = self._detect(roomy, [tiling.tile_inputs(image, tile)])
             parts.append(tiling.owned(found, tile, size))
+        return self._merged(inputs, parts)
+
+    def _merged(self, inputs: dict, parts: list[Instances]) -> Instances:
+        """Zoom comes last, so that it looks at each object once, in the whole image."""
+        selection = self.model.selection
         found = tiling.merged(parts, selection.nms_thresh)
         if views.is_fixed(self.settings.kept_limits) and selection.topk >= 0:
             found = found[: selection.topk]

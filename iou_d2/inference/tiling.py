@@ -26,6 +26,9 @@ _LEVEL_TOLERANCE = 0.7
 # New objects may be somewhat larger than any in training.
 _SIZE_RESERVE = 1.25
 _CONTEXT = 16  # pixels that a tile shows beyond its objects
+# Added to a resized side before it is cut to whole pixels. With just 1/2, a rounding error would
+# decide the ties, and an export's float32 would decide them otherwise.
+ROUNDING = 0.501
 
 
 class Tile(NamedTuple):
@@ -44,18 +47,28 @@ class Tile(NamedTuple):
 
 def tiles(scales: Scales, height: int, width: int) -> Iterator[Tile]:
     factors = scales.factors(height, width)
-    largest = _SIZE_RESERVE * scales.largest_object * scales.reference_side(height, width)
-    least = 0.0
-    for factor in factors:
-        fitting = scales.max_object / factor
-        most = math.inf if factor == factors[-1] else fitting
-        margin = (0.5 + _SEAM_TOLERANCE) * min(largest, fitting) + _CONTEXT / factor
+    ranges = object_sides(scales, torch.tensor(factors, dtype=torch.float64)).tolist()
+    for factor, (least, most) in zip(factors, ranges, strict=True):
+        margin = tile_margin(scales, factor, scales.reference_side(height, width))
         is_small = height * width * factor**2 <= scales.tile**2
         side = math.inf if is_small else scales.tile / factor
         for rows, columns in product(_spans(height, side, margin), _spans(width, side, margin)):
             (y1, y2, top, bottom), (x1, x2, left, right) = rows, columns
             yield Tile((x1, y1, x2, y2), (left, top, right, bottom), factor, (least, most))
-        least = _LEVEL_TOLERANCE * fitting
+
+
+def object_sides(scales: Scales, factors: Tensor) -> Tensor:
+    """[levels, 2]: the range of longer sides that each answers for, unless it repeats a level."""
+    fitting = scales.max_object / factors
+    least = (_LEVEL_TOLERANCE * fitting[:-1]).where(factors[1:] < factors[:-1], math.inf)
+    most = fitting.where(factors > factors[-1], math.inf)
+    return torch.stack([F.pad(least, (1, 0)), most], 1)
+
+
+def tile_margin(scales: Scales, factor: float, reference_side: int) -> float:
+    """How far a tile reaches beyond its core, in the image's pixels."""
+    largest = _SIZE_RESERVE * scales.largest_object * reference_side
+    return (0.5 + _SEAM_TOLERANCE) * min(largest, scales.max_object / factor) + _CONTEXT / factor
 
 
 def _spans(length: int, side: float, margin: float) -> Iterator[tuple[int, int, float, float]]:
@@ -71,7 +84,7 @@ def _spans(length: int, side: float, margin: float) -> Iterator[tuple[int, int, 
 def tile_inputs(image: Tensor, tile: Tile) -> dict:
     """A detector's input for this part of a [3, H, W] image."""
     x1, y1, x2, y2 = tile.region
-    size = [max(1, int(side * tile.factor + 0.5)) for side in tile.size]
+    size = [max(1, int(side * tile.factor + ROUNDING)) for side in tile.size]
     pixels = F.interpolate(image[None, :, y1:y2, x1:x2], size, mode="bilinear", antialias=True)
     return {"image": pixels[0], "height": tile.size[0], "width": tile.size[1]}
 
@@ -83,10 +96,13 @@ def owned(found: Instances, tile: Tile, image_size: tuple[int, int]) -> Instance
     centres, sizes = (boxes[:, :2] + boxes[:, 2:]) / 2, sides(boxes)[:, :2]
     core, slack = boxes.new_tensor(tile.core), _SEAM_TOLERANCE * sizes
     in_core = ((centres + slack >= core[:2]) & (centres - slack <= core[2:])).all(1)
-    least, most = tile.object_sides
-    in_range = (sizes.amax(1) >= least) & (sizes.amax(1) <= most)
     moved = Instances(image_size, **found.get_fields() | {"pred_boxes": Boxes(boxes)})
-    return moved[rows_where(in_core & in_range)]
+    return of_size(moved[rows_where(in_core)], *tile.object_sides)
+
+
+def of_size(found: Instances, least: float | Tensor, most: float | Tensor) -> Instances:
+    longer = sides(found.pred_boxes.tensor).amax(1)
+    return found[rows_where((longer >= least) & (longer <= most))]
 
 
 def merged(parts: list[Instances], nms_thresh: float) -> Instances:
@@ -96,5 +112,5 @@ def merged(parts: list[Instances], nms_thresh: float) -> Instances:
     found = Instances.cat(parts)
     sources = torch.cat([torch.full_like(part.pred_classes, k) for k, part in enumerate(parts)])
     leaders = nms_leaders(found.pred_boxes.tensor, found.scores, found.pred_classes, nms_thresh)
-    rows = torch.arange(len(found), device=leaders.device)
+    rows = torch.arange(leaders.shape[0], device=leaders.device)
     return found[ranked_leaders(rows.where(sources[leaders] == sources, leaders), found.scores)]

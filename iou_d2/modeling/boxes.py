@@ -1,7 +1,7 @@
 """Geometry on raw [..., 4] tensors of (x1, y1, x2, y2), which keep their dtype and gradient.
 
-Nothing here waits for a GPU, and all of it can be traced with sizes that are tensors. Axes are
-counted from the front, as ONNX Runtime reduces an empty tensor wrongly over a negative one.
+Nothing here waits for a GPU. Axes are counted from the front, as ONNX Runtime reduces an empty
+tensor wrongly over a negative one.
 """
 
 from collections.abc import Sequence
@@ -9,17 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..ops.reference_pooling import on_device
-
-
-def iou(a: Tensor, b: Tensor) -> Tensor:
-    """The IoU of boxes that broadcast together, without gradient; 0 where they do not meet."""
-    ax1, ay1, ax2, ay2 = a.detach().movedim(a.dim() - 1, 0).contiguous().unbind()
-    bx1, by1, bx2, by2 = b.detach().movedim(b.dim() - 1, 0).contiguous().unbind()
-    common = torch.minimum(ax2, bx2).sub_(torch.maximum(ax1, bx1)).clamp_(min=0)
-    common *= torch.minimum(ay2, by2).sub_(torch.maximum(ay1, by1)).clamp_(min=0)
-    union = ((ax2 - ax1) * (ay2 - ay1) + (bx2 - bx1) * (by2 - by1)).sub_(common)
-    return common.div_(union.clamp_(min=torch.finfo(union.dtype).tiny))
+from ..ops.tensors import in_chunks as in_chunks
+from ..ops.tensors import iou as iou
+from ..ops.tensors import on_device
 
 
 def class_iou(a: Tensor, a_classes: Tensor, b: Tensor, b_classes: Tensor) -> Tensor:
@@ -41,7 +33,8 @@ def widened(boxes: Tensor, fraction: float) -> Tensor:
 
 def extent(image_size: Sequence[int], like: Tensor) -> Tensor:
     """(height, width) -> (w, h, w, h), with the device and dtype of `like`."""
-    return on_device([image_size[1], image_size[0]] * 2, like, like.dtype)
+    height, width = image_size[:2]
+    return on_device([width, height, width, height], like, like.dtype)
 
 
 def clip(boxes: Tensor, image_size: Sequence[int]) -> Tensor:
@@ -64,15 +57,5 @@ def rows_where(condition: Tensor) -> Tensor:
 
 
 def split_like(rows: Tensor, parts: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Cuts `rows` to the lengths of `parts`. Under tracing, one image's count stays free."""
-    return [rows] if len(parts) == 1 else rows.split([x.shape[0] for x in parts])
-
-
-def in_chunks(rows: Tensor, size: int) -> Sequence[Tensor]:
-    """Bounds the memory of what follows. A trace cannot hold a varying number of chunks."""
-    return [rows] if torch.jit.is_tracing() else rows.split(size)
-
-
-def at_most(size: int, limit: int) -> int:
-    """`min`, also for the tensor that a size is under tracing."""
-    return size.clamp(max=limit) if isinstance(size, Tensor) else min(size, limit)  # type: ignore[return-value]
+    """Cuts `rows` to the lengths of `parts`."""
+    return rows.split([part.shape[0] for part in parts])

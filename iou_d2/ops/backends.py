@@ -1,4 +1,4 @@
-"""Whether a compiled kernel or its plain twin serves a tensor."""
+"""Whether a compiled kernel or its plain PyTorch reference serves a tensor."""
 
 import logging
 import os
@@ -7,31 +7,36 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from .library import kernels
+from .library import HAS_EXTENSION, kernels
 from .reference_pooling import EXACT, reference_pool_pyramid
 
 logger = logging.getLogger(__name__)
 
-# "1" uses every CUDA kernel unchecked, and "0" none. Otherwise PrRoIPool's is used once proven.
+# "1" uses the CUDA kernels unchecked, and "0" none. Otherwise PrRoIPool's is used once proven.
 CUDA_KERNELS = os.environ.get("IOU_D2_CUDA_KERNELS", "")
 
 
 def has_kernels(tensor: Tensor) -> bool:
-    """For RoIAlign and NMS. A trace holds only standard operators, so that it runs anywhere."""
-    return not torch.jit.is_tracing() and (
-        tensor.is_cpu or (tensor.is_cuda and CUDA_KERNELS == "1")
-    )
+    """For pooling. An export holds only standard operators, so that it runs anywhere."""
+    return may_use_kernels() and (tensor.is_cpu or (tensor.is_cuda and CUDA_KERNELS == "1"))
+
+
+def may_use_kernels() -> bool:
+    return HAS_EXTENSION and not torch.compiler.is_exporting()
 
 
 def has_prroi_kernels(tensor: Tensor) -> bool:
-    undecided = tensor.is_cuda and CUDA_KERNELS not in ("0", "1") and not torch.jit.is_tracing()
-    return prroi_kernels_work(tensor.device) if undecided else has_kernels(tensor)
+    undecided = may_use_kernels() and tensor.is_cuda and CUDA_KERNELS not in ("0", "1")
+    if not undecided:
+        return has_kernels(tensor)
+    if torch.compiler.is_compiling():  # as a decorator, this would import the compiler at start-up
+        return torch.compiler.disable(prroi_kernels_work)(tensor.device)
+    return prroi_kernels_work(tensor.device)
 
 
 @cache
-@torch.compiler.disable
 def prroi_kernels_work(device: torch.device) -> bool:
-    """Compares the output and both gradients with the twin's, once for each device."""
+    """Compares the output and both gradients with the reference's, once for each device."""
     try:
         with (
             torch.inference_mode(False),
@@ -69,7 +74,7 @@ def _compare_on_a_hard_case(
         [0, 5.5, 6.5, 28.0, 19.0],  # overlaps the first
     ]
     maps = [noise(2, 70, *size).contiguous(memory_format=layout) for size in [(19, 23), (9, 11)]]
-    leaves = [x.requires_grad_() for x in [*maps, torch.tensor(boxes, device=device)]]
+    leaves = [leaf.requires_grad_() for leaf in [*maps, torch.tensor(boxes, device=device)]]
     levels, grad = torch.tensor([0, 1, 0, 1, 0, 0], device=device), noise(len(boxes), 70, 7, 5)
     results = []
     for pool in (kernels.pool, reference_pool_pyramid):

@@ -4,10 +4,15 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from .backends import has_kernels, has_prroi_kernels
 from .library import kernels
+from .reference_crops import pool_crops
 from .reference_pooling import EXACT, TiledPooling, reference_pool_pyramid
+
+# A map of up to this many channels counts as an image, which has faster ways to be cropped.
+_MOST_IMAGE_CHANNELS = 4
 
 
 def prroi_pool(
@@ -38,7 +43,7 @@ def prroi_pool(
         rois = boxes_to_rois(rois)
     levels = rois.new_zeros(rois.shape[:1], dtype=torch.int64)
     output = pool_pyramid([input], rois, levels, output_size, [spatial_scale], aligned)
-    if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+    if not torch.compiler.is_compiling():
         index = rois[:, 0]  # only the CPU's kernels can raise; the others give zeros
         if not ((index >= 0) & (index < len(input)) & (index == index.floor())).all():
             raise RuntimeError(f"a box's batch index is not among the {len(input)} images")
@@ -94,10 +99,13 @@ def pool_pyramid(
     if sampling_ratio != EXACT:
         rois = rois.detach()
     first, exact = features[0], sampling_ratio == EXACT
+    is_image = exact and len(features) == 1 and first.shape[1] <= _MOST_IMAGE_CHANNELS
+    if is_image and torch.compiler.is_exporting() and first.shape[0] == 1:
+        return pool_crops(first, rois, scales[0], height, width, aligned)
     if first.dtype == torch.uint8:
         if not exact or len(features) > 1:
             raise ValueError("uint8 can only be pooled by PrRoIPool, from one map")
-        if rois.is_cpu and has_kernels(rois) and first.shape[1] <= 4 and not rois.requires_grad:
+        if is_image and rois.is_cpu and has_kernels(rois) and not rois.requires_grad:
             return kernels.pool_bytes(first, rois, scales[0], height, width, aligned)
         compiled = False
     else:
@@ -115,16 +123,16 @@ def movable_pooling(
 ) -> Callable[[Tensor, Tensor], tuple[Tensor, BoxGradient]]:
     """PrRoIPool for boxes that move over fixed maps: (rois, levels) -> (pooled, its gradient).
 
-    The gradient needs no autograd, so it can be traced and used under inference mode.
+    The gradient needs no autograd, so it can be exported and used under inference mode.
     """
     if not has_prroi_kernels(features[0]):
         table = TiledPooling(features, scales, height, width, aligned)
 
-        def by_twin(rois: Tensor, levels: Tensor) -> tuple[Tensor, BoxGradient]:
+        def by_reference(rois: Tensor, levels: Tensor) -> tuple[Tensor, BoxGradient]:
             tiles = table.cover(rois, levels)
             return tiles.pool(), tiles.box_gradient
 
-        return by_twin
+        return by_reference
 
     def by_kernels(rois: Tensor, levels: Tensor) -> tuple[Tensor, BoxGradient]:
         arguments = (features, rois, levels, scales, height, width, EXACT, aligned)
@@ -137,7 +145,8 @@ def movable_pooling(
 
 def boxes_to_rois(boxes: Sequence[Tensor]) -> Tensor:
     """One [Ri, 4] tensor for each image -> [R, 5], with the image's index in front."""
-    if not boxes or any(x.dim() != 2 or x.shape[1] != 4 for x in boxes):
+    if not boxes or any(rows.dim() != 2 or rows.shape[1] != 4 for rows in boxes):
         raise ValueError("a list of boxes must hold one [Ri, 4] tensor for each image")
     dtype = torch.promote_types(boxes[0].dtype, torch.float32)
-    return torch.cat([nn.functional.pad(x.to(dtype), (1, 0), value=i) for i, x in enumerate(boxes)])
+    rois = [F.pad(rows.to(dtype), (1, 0), value=image) for image, rows in enumerate(boxes)]
+    return torch.cat(rois)

@@ -33,7 +33,7 @@ def with_gradients(pool, features, rois, grad):
     return output, *torch.autograd.grad(output, [features, rois], grad)
 
 
-def twin(size, scale=1.0):
+def reference(size, scale=1.0):
     def pool(features, rois):
         levels = torch.zeros(len(rois), dtype=torch.int64)
         return reference_pool_pyramid([features], rois, levels, [scale], *size, -1, True)
@@ -60,7 +60,7 @@ def test_gradcheck(backend):
     )
 
 
-def check_against_the_twin(dtype, layout):
+def check_against_the_reference(dtype, layout):
     # Few boxes are staged one by one, and many together.
     for channels, count, size in [
         (1, 3, (1, 1)),
@@ -75,7 +75,7 @@ def check_against_the_twin(dtype, layout):
         grad = torch.randn(count, channels, *size).to(dtype)
         arrange = LAYOUTS[layout]
         got = with_gradients(PrRoIPool(size), arrange(features), rois, arrange(grad))
-        wanted = with_gradients(twin(size), features.double(), rois.double(), grad.double())
+        wanted = with_gradients(reference(size), features.double(), rois.double(), grad.double())
         assert got[0].dtype == got[1].dtype == dtype
         assert got[0].is_contiguous()
         for ours, exact in zip(got, wanted, strict=True):
@@ -86,7 +86,7 @@ def check_against_the_twin(dtype, layout):
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_dtype_and_layout(backend, dtype, layout):
-    check_against_the_twin(dtype, layout)
+    check_against_the_reference(dtype, layout)
 
 
 @pytest.mark.parametrize("isa", ["baseline", "avx2"])
@@ -94,7 +94,7 @@ def test_every_dtype_and_layout(backend, dtype, layout):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_older_instruction_sets(monkeypatch, isa, dtype, layout):
     monkeypatch.setenv("IOU_D2_CPU", isa)
-    check_against_the_twin(dtype, layout)
+    check_against_the_reference(dtype, layout)
 
 
 def test_many_boxes_equal_small_chunks(backend):
@@ -297,7 +297,7 @@ def test_bytes_pool_as_their_values(layout, channels):
 
 
 @pytest.mark.parametrize("size", [(7, 7), (3, 11)])
-def test_the_twins_closed_form_is_the_kernels_box_gradient(size):
+def test_the_references_closed_form_is_the_kernels_box_gradient(size):
     maps = [torch.randn(2, 5, n, n + 3, dtype=torch.float64) for n in (40, 20)]
     rois, levels = random_rois(30, 80, dtype=torch.float64), torch.randint(2, (30,))
     rois[0, 3] = -100
@@ -307,10 +307,10 @@ def test_the_twins_closed_form_is_the_kernels_box_gradient(size):
     assert_close(tiles.box_gradient(grad), torch.autograd.grad(pooled, rois, grad)[0][:, 1:])
 
 
-def test_the_twins_cost_follows_the_boxes_area():
+def test_the_references_cost_follows_the_boxes_area():
     def flops(side, rois):
         with FlopCounterMode(display=False) as counter:
-            twin((7, 7))(torch.zeros(1, 8, side, side), rois)
+            reference((7, 7))(torch.zeros(1, 8, side, side), rois)
         return counter.get_total_flops()
 
     boxes = torch.tensor([[0.0, 3, 3, 24, 24]] * 50)
@@ -320,7 +320,9 @@ def test_the_twins_cost_follows_the_boxes_area():
 
 
 @pytest.mark.parametrize("broken", [None, "pool", "_pool_feature_grad", "_pool_box_grad"])
-def test_a_device_uses_the_kernels_only_if_they_agree_with_the_twin(monkeypatch, caplog, broken):
+def test_a_device_uses_the_kernels_only_if_they_agree_with_the_reference(
+    monkeypatch, caplog, broken
+):
     kernel = broken and getattr(library.kernels, broken)
 
     def slightly_wrong(*arguments):

@@ -70,7 +70,7 @@ class BalancePyramid(nn.Module):
 
 def _resized(x: Tensor, like: Tensor, *, shrink: bool) -> Tensor:
     height, width = like.shape[2:]
-    if not torch.jit.is_tracing():
+    if not torch.compiler.is_exporting():
         return (F.adaptive_max_pool2d if shrink else F.interpolate)(x, (height, width)).to(
             like.dtype
         )

@@ -34,8 +34,8 @@ class GradientAscent:
     @torch.no_grad()
     def __call__(self, objective: Objective, boxes: Tensor) -> tuple[Tensor, Tensor]:
         """[R, 4] -> the refined boxes and their [R] predicted IoUs."""
-        # Dropping finished boxes saves work on a CPU, but would make a GPU wait.
-        drops = boxes.is_cpu and not torch.jit.is_tracing()
+        # Dropping finished boxes saves work on a CPU. A GPU would wait, and a graph cannot branch.
+        drops = boxes.is_cpu and not torch.compiler.is_exporting()
         ious, gradient = objective(boxes, slice(None), self.steps > 0)
         moving = torch.ones_like(ious, dtype=torch.bool)
         for left in reversed(range(self.steps)):

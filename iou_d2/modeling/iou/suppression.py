@@ -38,8 +38,9 @@ class Suppression:
         boxes, classes = candidates.pred_boxes.tensor, candidates.pred_classes
         scores = candidates.scores
         ious = candidates.pred_ious if self.guided else None
+        limit = None if topk < 0 else topk
         if self.decay != "hard":
-            keep, scores = soft_nms(
+            return soft_nms(
                 boxes,
                 scores,
                 classes,
@@ -48,14 +49,12 @@ class Suppression:
                 sigma=self.sigma,
                 min_score=self.min_score,
                 ious=ious,
+                limit=limit,
             )
-        elif ious is not None:
-            keep, scores = guided_nms(boxes, scores, ious, classes, nms_thresh)
-        else:
-            keep = nms(boxes, scores, classes, nms_thresh)
-            scores = scores[keep]
-        best = slice(None if topk < 0 else topk)
-        return keep[best], scores[best]
+        if ious is not None:
+            return guided_nms(boxes, scores, ious, classes, nms_thresh, limit)
+        keep = nms(boxes, scores, classes, nms_thresh, limit)
+        return keep, scores[keep]
 
 
 def rescored(candidates: Instances, rows: Tensor, scores: Tensor) -> Instances:

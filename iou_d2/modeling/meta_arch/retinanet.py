@@ -11,7 +11,7 @@ from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..boxes import at_most, rows_where
+from ..boxes import rows_where
 from ..iou.ascent import GradientAscent
 from ..iou.branch import IoUBranch
 from ..iou.selection import Selection
@@ -155,9 +155,7 @@ class IoURetinaNet(Detector, RetinaNet):
         for logit, delta, anchor in zip(logits, deltas, anchors, strict=True):
             scores = logit.flatten().float().sigmoid()
             passing = rows_where(scores > self.test_score_thresh)
-            scores, order = scores[passing].topk(
-                at_most(passing.shape[0], self.test_topk_candidates)
-            )
+            scores, order = scores[passing].topk(min(passing.shape[0], self.test_topk_candidates))
             rows, classes = passing[order] // self.num_classes, passing[order] % self.num_classes
             best.append((scores, classes, delta[rows], anchor.tensor[rows]))
         scores, classes, moves, origins = map(torch.cat, zip(*best, strict=True))

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...ops import nms, pool_pyramid
-from ...ops.reference_pooling import on_device
-from ..boxes import at_most, clip, iou, is_finite, rows_where
+from ...ops.tensors import on_device
+from ..boxes import clip, iou, is_finite, rows_where
 
 
 def check_anchor_count(generator: DefaultAnchorGenerator, predicted: int) -> None:
@@ -84,7 +84,7 @@ class SparseRPN(RPN):
         best = []
         for level, (logits, deltas) in enumerate(zip(*self.rpn_head(maps), strict=True)):
             logits = logits.permute(0, 2, 3, 1).flatten(1).float()  # [N, HWA]
-            scores, rows = logits.topk(at_most(logits.shape[1], self.pre_nms_topk[self.training]))
+            scores, rows = logits.topk(min(logits.shape[1], self.pre_nms_topk[self.training]))
             deltas = deltas.permute(0, 2, 3, 1).reshape(len(image_sizes), -1, 4)
             deltas = deltas.gather(1, rows[..., None].expand(-1, -1, 4))
             best.append((scores, deltas, anchors[level].tensor[rows], torch.full_like(rows, level)))

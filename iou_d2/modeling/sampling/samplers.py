@@ -80,20 +80,21 @@ class IoUBins:
 
 @dataclass(kw_only=True)
 class HighestLoss:
-    """OHEM (Shrivastava et al. 2016). With no argument it is MMDetection's.
+    """OHEM (Shrivastava et al. 2016). The defaults are the paper's.
+
+    MMDetection's form has `quotas=True`, `box_loss=False` and `nms_thresh=None`.
 
     Args:
         positives: mines positives too. Otherwise they are drawn at random.
-        quotas: keeps the usual share of positives. The paper takes the hardest of all boxes.
-        box_loss: ranks by the classification loss plus the L1 box loss, as the paper does.
-        nms_thresh: a box that overlaps a harder one by more than this comes last. The paper
-            has 0.7.
+        quotas: keeps the usual share of positives. Otherwise it takes the hardest of all boxes.
+        box_loss: ranks by the classification loss plus the L1 box loss.
+        nms_thresh: a box that overlaps a harder one by more than this comes last.
     """
 
     positives: bool = True
-    quotas: bool = True
-    box_loss: bool = False
-    nms_thresh: float | None = None
+    quotas: bool = False
+    box_loss: bool = True
+    nms_thresh: float | None = 0.7
 
     def __call__(self, samples: Samples) -> Tensor:
         """[R] priorities."""

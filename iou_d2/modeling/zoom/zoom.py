@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...checkpoint.migrations import rename_tensors
-from ..boxes import at_most, clip, extent, in_chunks, is_valid, rows_where, sides
+from ..boxes import clip, extent, in_chunks, is_valid, rows_where, sides
 from .cropping import CROPS, Cropper, original_objects
 from .jitter import MIN_SIDE, ZoomJitter
 from .losses import zoom_losses
@@ -137,8 +137,8 @@ class Zoom(nn.Module):
         """The edges, the IoU before and after, and the probability of the class."""
         crops = self.crops(image, boxes).to(classes.device, non_blocking=True)
         # ONNX Runtime's norms cannot take an empty batch.
-        spare = 1 - at_most(crops.shape[0], 1)
-        if torch.jit.is_tracing() or spare:
+        spare = 1 - min(crops.shape[0], 1)
+        if torch.compiler.is_exporting() or spare:
             crops = torch.cat([crops, crops.new_zeros(spare, *map(int, crops.shape[1:]))])
         labels = torch.cat([classes, classes.new_zeros(spare)])
         outputs = self.network(crops, labels)

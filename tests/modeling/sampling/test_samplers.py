@@ -21,7 +21,7 @@ def test_ohem_in_the_papers_form():
         if all(oracles.iou(boxes[k].tolist(), boxes[j].tolist()) <= 0.7 for j in hardest):
             hardest.append(k)
     assert hardest[:10] != losses.topk(10).indices.tolist()
-    sampler = Sampler(priority=HighestLoss(quotas=False, box_loss=True, nms_thresh=0.7))
+    sampler = Sampler(priority=HighestLoss())
     rows, _ = sampler(
         matches, samples, num_classes=2, count=10, positive_fraction=0.1, positive_iou=0.5
     )
