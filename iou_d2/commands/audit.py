@@ -59,7 +59,8 @@ def audit(
         if "pred_iou" in move.entry.fields:  # as `refine` left it, for the old box
             move.entry.fields["pred_iou"] = round(move.pred_iou, 4)
     for name, content in boxes.files().items():
-        outputs.write(corrected / name, content)
+        # It follows from audit.json. Earlier copies among the labels would be taken for labels.
+        outputs.write(corrected / name, content, keep_earlier=False)
     rows = [
         move.row(rank)
         | {

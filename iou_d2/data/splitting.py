@@ -78,8 +78,7 @@ def _lot(seed: int, name: object) -> float:
 
 def folds(dataset: Dataset, count: int) -> list[list[dict]]:
     """Up to `count` parts of about one size, with copies and the frames of a clip in the same."""
-    grouping = Grouping(dataset.records)
-    groups = grouping.groups(_VAL_SHARE)
+    groups = Grouping(dataset.records).groups(1 / count)
     parts: list[list[dict]] = [[] for _ in range(count)]
     for group in sorted(
         groups, key=lambda group: (-len(group), _lot(0, dataset[group[0]]["name"]))

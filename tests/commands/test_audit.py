@@ -1,4 +1,5 @@
 import shutil
+import signal
 from collections import Counter
 
 import cv2
@@ -8,6 +9,7 @@ import pytest
 from iou_d2 import Refiner
 from iou_d2.cli.main import main
 from iou_d2.commands import refined_boxes as moves
+from iou_d2.modeling import Zoom
 from tests.support import oracles, runs
 from tests.support.annotations import corners
 from tests.support.exports import coco, everything, write, yolo
@@ -102,3 +104,22 @@ def test_audit_finds_loose_labels_and_corrects_only_those(shapes, tmp_path, caps
     capsys.readouterr()
     assert main(command) == 0
     assert "steps to go" not in capsys.readouterr().out
+
+
+def test_an_interrupted_audit_continues_as_it_advises(tmp_path, monkeypatch, capsys):
+    data = write(tmp_path / "data", yolo("a.png", "b.png"))
+    command = ["audit", str(data), "--output", str(tmp_path / "out"), *QUICK, "train.max_iter=3"]
+    losses = Zoom.losses
+
+    def interrupted(*arguments, **options):
+        signal.raise_signal(signal.SIGINT)
+        return losses(*arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Zoom, "losses", interrupted)
+        assert main(command) == 130
+    printed = "".join(capsys.readouterr())
+    assert "run the same command again" in printed
+    assert "--resume" not in printed
+    assert main(command) == 0
+    assert "2 steps to go" in capsys.readouterr().out

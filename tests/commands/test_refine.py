@@ -195,3 +195,14 @@ def test_refine_takes_the_advice_on_several_formats(refiner_run, tmp_path, capsy
     assert 0 <= runs.read(tmp_path / "b.loose.json")[0]["support"] <= 1
     assert refine(refiner_run, data, tmp_path / "out", "--set", "data.format=yolo") == 0
     assert (tmp_path / "out/a.txt").read_text() != LINE
+
+
+def test_unnamed_classes_can_be_named_in_either_advised_way(refiner_run, tmp_path, capsys):
+    data = write(tmp_path / "data", yolo("images/a.png") | {"data.yaml": "names: [ellipse]"})
+    given = write(tmp_path / "given", {"a.txt": f"{LINE} 0.9"})
+    command = [refiner_run, given, tmp_path / "out", "--image-root", data]
+    assert refine(*command) == 1
+    assert "Add a classes.txt, or give its data.yaml with --annotations" in capsys.readouterr().err
+    assert refine(*command, "--annotations", data / "data.yaml") == 0
+    write(given, {"classes.txt": "ellipse"})
+    assert refine(*command) == 0

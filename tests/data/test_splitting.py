@@ -7,7 +7,9 @@ import pytest
 
 from iou_d2.config import load_config
 from iou_d2.data import likeness
+from iou_d2.data.formats import find_labels
 from iou_d2.data.sides import Sides
+from iou_d2.data.splitting import folds
 from tests.support.exports import LINE, pixels, read, write, yolo
 
 
@@ -129,3 +131,12 @@ def test_a_name_that_is_not_utf_8_can_be_drawn(tmp_path):
     names = [os.fsdecode(b"caf\xe9_%d.png" % k) for k in range(8)]
     images = {name: pixels(k) for k, name in enumerate(names)}
     assert set(read(labelled(tmp_path, images)).drawn) < set(names)
+
+
+def test_folds_keep_clips_whole(tmp_path):
+    for seed in range(3):
+        labelled(tmp_path, clip("{}/{}.png", seed, 8))
+    parts = folds(find_labels(tmp_path)[0].checked(), 3)
+    assert sorted([record["name"][0] for record in part] for part in parts) == [
+        8 * [x] for x in "012"
+    ]

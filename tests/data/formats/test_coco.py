@@ -1,7 +1,10 @@
+import re
+
 import numpy as np
 import pytest
 from PIL import Image
 
+from iou_d2.config import build, load_config
 from iou_d2.data.sources import read_splits
 from iou_d2.errors import UserError
 from tests.support.exports import BOX, DATA, coco, everything, following, read, sides, write
@@ -107,13 +110,16 @@ def test_label_studio_states_the_size_before_the_turn(tmp_path):
 
 
 @pytest.mark.parametrize(("header", "unlabelled"), [(CVAT, 10), (LABEL_STUDIO, 10), ({}, 0)])
-def test_the_images_that_nobody_reached_are_not_background(tmp_path, header, unlabelled):
+def test_the_images_that_nobody_reached_are_not_background(tmp_path, caplog, header, unlabelled):
     names = [f"{k}.png" for k in range(14)]
     content = coco(*names) | header
     content["annotations"] = content["annotations"][1:4]
     splits = read(write(tmp_path, dict.fromkeys(names) | {"a.json": content}))
     found = {x["name"] for x in splits.train.records if not x.get("labelled", True)}
     assert found == set(names[14 - unlabelled :])
+    advice = re.findall(r"dataloader\S+", caplog.text)
+    cfg = load_config("auto.py", "", [f"data.path={tmp_path}", *advice])
+    assert len(build(cfg, "dataloader.train.dataset")) == len(splits.train)
 
 
 def test_predictions_are_not_labels(tmp_path):
