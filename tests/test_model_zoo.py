@@ -36,7 +36,7 @@ def test_building_a_model_changes_nothing_in_the_process():
     script = """
         import ctypes, cv2, torch
         loads, level = [], cv2.utils.logging.getLogLevel()
-        import detectron2.modeling, iou_d2.modeling
+        import iou_d2.modeling
         original = ctypes.CDLL
         ctypes.CDLL = lambda name, *rest: loads.append(name) or original(name, *rest)
         from detectron2.config import instantiate
