@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import chain, count, cycle, islice
+from itertools import batched, chain, count, cycle, groupby, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -217,22 +217,36 @@ class TrainLoader:
 
 @dataclass(kw_only=True)
 class TestLoader:
-    """This process's share of the images, one at a time, read ahead on threads."""
+    """This process's share of the images, read ahead on threads.
+
+    Args:
+        batch_size: so many images in a row share a batch if they have one size, as padding would
+            change their results.
+    """
 
     dataset: Sequence[dict]
     mapper: Callable[[dict], dict]
+    batch_size: int = 1
 
     def __post_init__(self) -> None:
         self.failures: set[str] = set()
         share = range(comm.get_rank(), len(self.dataset), comm.get_world_size())
-        self.share = [self.dataset[k] for k in share]
+        records = [self.dataset[k] for k in share]
+        runs = groupby(records, lambda record: (record.get("height"), record.get("width")))
+        self.batches = [batch for _, run in runs for batch in batched(run, self.batch_size)]
 
     def __len__(self) -> int:
-        return len(self.share)
+        return len(self.batches)
 
     def __iter__(self) -> Iterator[list[dict]]:
-        inputs = prefetched_records(partial(attempt, self.mapper), self.share)
-        return ([item] for item in _usable(inputs, self.failures, len(self.dataset)))
+        inputs = prefetched_records(
+            partial(attempt, self.mapper), chain.from_iterable(self.batches)
+        )
+        for batch in self.batches:
+            if usable := list(
+                _usable(islice(inputs, len(batch)), self.failures, len(self.dataset))
+            ):
+                yield usable
 
 
 def _usable(inputs: Iterable, failures: set[str], total: int) -> Iterator[dict]:

@@ -12,7 +12,7 @@ from ..acceleration import accelerate
 from ..checkpoint.files import Weights
 from ..checkpoint.matching import Need, check_can_start_from_nothing, load_weights
 from ..config.saving import restore_data_sets
-from ..data import ImageMapper, load_dataset
+from ..data import ImageMapper, TestLoader, load_dataset
 from ..data.dataset import Category, Dataset, class_names
 from ..data.sides import Sides
 from ..data.sources import Split, Splits, given_classes, prepared, read_splits
@@ -23,6 +23,7 @@ from ..lazy import build, calls, plain, slots_of, target_of, timm_backbones, wit
 logger = logging.getLogger(__name__)
 
 LOADERS: dict[Split, str] = {"train": "dataloader.train", "val": "dataloader.test"}
+_GPU_TEST_BATCH = 8  # which fits any GPU that could train the model
 
 
 def dataset_node(cfg: DictConfig, split: Split) -> DictConfig | None:
@@ -154,4 +155,8 @@ def build_loader(cfg: DictConfig, split: Split, dataset: Dataset | None) -> Any:
     arguments: dict[str, Any] = {} if dataset is None else {"dataset": dataset}
     if split == "val":
         arguments |= {f"mapper.{key}": value for key, value in _test_mapper_settings(cfg).items()}
+        loader = cfg.dataloader.test
+        on_gpu = choose_device(cfg.train.device).type != "cpu"
+        if on_gpu and calls(loader, TestLoader) and "batch_size" not in loader:
+            arguments["batch_size"] = _GPU_TEST_BATCH
     return build(cfg, LOADERS[split], **arguments)

@@ -47,8 +47,12 @@ class Trainer(TrainerBase):
         self.clip_grad_norm, self.average = clip_grad_norm, average
         self.device = next(model.parameters()).device
         self.scaler = torch.GradScaler(self.device.type, enabled=dtype == torch.float16)
-        on_cpu = {} if self.device.type == "cuda" else {"device_ids": None}
-        self.parallel_model = create_ddp_model(model, **(ddp or {}) | on_cpu)
+        options = dict(ddp or {})
+        if "broadcast_buffers" in options:  # Detectron2's key, which PyTorch has renamed
+            options["forward_sync_buffers"] = options.pop("broadcast_buffers")
+        if self.device.type != "cuda":
+            options["device_ids"] = None
+        self.parallel_model = create_ddp_model(model, **options)
         self.stop_requested = self._signalled = False
         self._batches: Iterator[list[dict]] = iter(())
         self._first_loss: float | None = None

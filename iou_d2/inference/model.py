@@ -1,7 +1,10 @@
 """The one owner of running a trained model."""
 
+import math
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import batched
 from typing import Any
 
 import torch
@@ -24,6 +27,8 @@ _CONFIDENT, _FULL = 0.3, 0.9
 _GROWTH = 4  # of the limit, at each further try
 # Objects crowd together, so a tile gets this many times its share of an image's limit.
 _CROWDING = 2
+# In one pass. A CPU gains from a batch only while its images are small.
+_CPU_PIXELS, _GPU_PIXELS = 2**20, 2**23
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +75,7 @@ class TrainedModel(nn.Module):
     def forward(self, batched_inputs: list[dict]) -> list[dict]:
         with autocast(self.model.device, self.settings.dtype):
             if self.settings.scales:
-                detections = [self._detect_at_scales(inputs) for inputs in batched_inputs]
+                detections = self._detect_at_scales(batched_inputs)
             elif self.is_open:
                 detections = self._detect(self.model, batched_inputs)
             else:
@@ -125,17 +130,29 @@ class TrainedModel(nn.Module):
             return None
         return limit if (found.scores > _CONFIDENT).sum() >= _FULL * limit else None
 
-    def _detect_at_scales(self, inputs: dict) -> Instances:
+    def _detect_at_scales(self, batched_inputs: list[dict]) -> list[Instances]:
+        """Tiles share a pass only if they have one size, since padding would change the results."""
         assert self.settings.scales is not None
-        image = original_image(inputs)
-        size = height, width = image.shape[1], image.shape[2]
-        detector, parts = views.without(self.model, "zoom"), []
-        for tile in tiling.tiles(self.settings.scales, height, width):
-            share = min(1, _CROWDING * tile.size[0] * tile.size[1] / (height * width))
-            roomy = self._with_room(detector, round(share * self.settings.max_detections))
-            (found,) = self._detect(roomy, [tiling.tile_inputs(image, tile)])
-            parts.append(tiling.owned(found, tile, size))
-        return self._merged(inputs, parts)
+        images = list(map(original_image, batched_inputs))
+        alike = defaultdict(list)
+        for k, image in enumerate(images):
+            height, width = image.shape[1:]
+            for tile in tiling.tiles(self.settings.scales, height, width):
+                share = min(1, _CROWDING * math.prod(tile.size) / (height * width))
+                alike[tile.input_size, round(share * self.settings.max_detections)].append(
+                    (k, tile)
+                )
+
+        detector = views.without(self.model, "zoom")
+        pixels = _CPU_PIXELS if self.model.device.type == "cpu" else _GPU_PIXELS
+        parts: list[list[Instances]] = [[] for _ in images]
+        for (size, room), jobs in alike.items():
+            roomy = self._with_room(detector, room)
+            for batch in batched(jobs, max(1, pixels // math.prod(size))):
+                inputs = [tiling.tile_inputs(images[k], tile) for k, tile in batch]
+                for (k, tile), found in zip(batch, self._detect(roomy, inputs), strict=True):
+                    parts[k].append(tiling.owned(found, tile, tuple(images[k].shape[1:])))
+        return list(map(self._merged, batched_inputs, parts))
 
     def _merged(self, inputs: dict, parts: list[Instances]) -> Instances:
         """Zoom comes last, so that it looks at each object once, in the whole image."""

@@ -44,6 +44,10 @@ class Tile(NamedTuple):
         x1, y1, x2, y2 = self.region
         return y2 - y1, x2 - x1
 
+    @property
+    def input_size(self) -> tuple[int, ...]:
+        return tuple(max(1, int(side * self.factor + ROUNDING)) for side in self.size)
+
 
 def tiles(scales: Scales, height: int, width: int) -> Iterator[Tile]:
     factors = scales.factors(height, width)
@@ -84,12 +88,13 @@ def _spans(length: int, side: float, margin: float) -> Iterator[tuple[int, int, 
 def tile_inputs(image: Tensor, tile: Tile) -> dict:
     """A detector's input for this part of a [3, H, W] image."""
     x1, y1, x2, y2 = tile.region
-    size = [max(1, int(side * tile.factor + ROUNDING)) for side in tile.size]
-    pixels = F.interpolate(image[None, :, y1:y2, x1:x2], size, mode="bilinear", antialias=True)
+    pixels = F.interpolate(
+        image[None, :, y1:y2, x1:x2], tile.input_size, mode="bilinear", antialias=True
+    )
     return {"image": pixels[0], "height": tile.size[0], "width": tile.size[1]}
 
 
-def owned(found: Instances, tile: Tile, image_size: tuple[int, int]) -> Instances:
+def owned(found: Instances, tile: Tile, image_size: tuple[int, ...]) -> Instances:
     """Detections in a tile's region -> those that it answers for, in the image."""
     boxes = found.pred_boxes.tensor
     boxes = boxes + boxes.new_tensor(tile.region[:2] * 2)

@@ -63,6 +63,8 @@ def _choose_batch(cfg: DictConfig, hardware: Hardware, budget: Budget) -> Iterat
     loader, processes = cfg.dataloader.train, hardware.processes
     if not calls(loader, TrainLoader):
         return
+    if loader.total_batch_size < 1:
+        raise UserError(f"{_BATCH} must be positive, not {loader.total_batch_size}")
     is_automatic = "auto" in (cfg.train.image_size, cfg.train.epochs)
     if is_automatic and _BATCH not in cfg.overridden:
         settings: dict[str, Any] = {_BATCH: budget.batch * processes}

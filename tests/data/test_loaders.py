@@ -77,3 +77,9 @@ def test_workers_end_with_a_process_that_never_closed_its_loader():
     )
     process = runs.start("-c", script)
     assert (process.communicate(timeout=120)[0], process.returncode) == ("", 0)
+
+
+def test_only_images_of_one_size_share_a_test_batch():
+    records = [{"id": k, "height": 9, "width": width} for k, width in enumerate([5, 5, 5, 7, 5])]
+    loader = loaders.TestLoader(dataset=records, mapper=dict, batch_size=2)
+    assert [[item["id"] for item in batch] for batch in loader] == [[0, 1], [2], [3], [4]]

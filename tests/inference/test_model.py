@@ -5,6 +5,7 @@ import pytest
 from torch.testing import assert_close
 
 from iou_d2 import Predictor
+from iou_d2.data import Scales
 from iou_d2.data.formats.coco import read_coco
 from iou_d2.evaluation.scoring import score
 from iou_d2.inference.model import InferenceSettings, TrainedModel
@@ -67,3 +68,13 @@ def test_it_gives_what_the_model_itself_gives(kind):
     for ours, wanted in zip(got, detections_of(model, batch), strict=True):
         assert len(wanted)
         assert_close(fields(ours["instances"]), fields(wanted))
+
+
+def test_with_scales_an_images_result_does_not_depend_on_its_batch():
+    scales = Scales(size=96, levels=[1, 0.5], max_object=30, tile=64)
+    trained = TrainedModel(tiny_model().eval(), InferenceSettings(scales=scales))
+    batch = [*make_batch(), *make_batch()]
+    for inputs, together in zip(batch, trained(batch), strict=True):
+        (alone,) = trained([inputs])
+        assert len(alone["instances"]) == len(together["instances"]) > 0
+        assert_close(alone["instances"].scores, together["instances"].scores)

@@ -26,16 +26,16 @@ class BlobDetector(Detector):
         self.largest_input = 0
 
     def inference(self, batched_inputs, do_postprocess):
-        image = batched_inputs[0]["image"][0].contiguous().numpy()
+        return [self.find(inputs["image"][0].contiguous().numpy()) for inputs in batched_inputs]
+
+    def find(self, image):
         self.largest_input = max(self.largest_input, image.size)
         stats = cv2.connectedComponentsWithStats((image > 127).astype(np.uint8))[2][1:, :4]
         blobs = torch.from_numpy(stats[(stats[:, 2:].max(1) >= 8) & (stats[:, 2:].max(1) <= 72)])
         boxes = torch.cat([blobs[:, :2], blobs[:, :2] + blobs[:, 2:]], 1)
         boxes = boxes + 0.06 * (torch.rand(len(boxes), 4) - 0.5) * blobs[:, 2:].repeat(1, 2)
         classes, scores = torch.zeros(len(boxes), dtype=torch.long), torch.rand(len(boxes))
-        return [
-            Instances(image.shape, pred_boxes=Boxes(boxes), scores=scores, pred_classes=classes)
-        ]
+        return Instances(image.shape, pred_boxes=Boxes(boxes), scores=scores, pred_classes=classes)
 
 
 def check_each_is_found_once(scales, size, boxes):
