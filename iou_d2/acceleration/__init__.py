@@ -25,7 +25,7 @@ def accelerate(model: nn.Module) -> nn.Module:
     if next(model.parameters()).is_cpu:
         warn_if_not_built()
         keep_freed_memory()
-        use_our_convnext(model)
+        _swap_convnext_blocks(model)
         for module in model.modules():
             _swap_for_cpu(module)
     # Activations follow the weights' layout. Deformable kernels refuse any but the stock one.
@@ -54,7 +54,7 @@ def use_our_poolers(model: nn.Module) -> None:
                 setattr(parent, name, pooler)
 
 
-def use_our_convnext(model: nn.Module) -> None:
+def _swap_convnext_blocks(model: nn.Module) -> None:
     for module in model.modules():
         if type(module).__module__ == "timm.models.convnext":
             from .convnext import FastBlock

@@ -15,5 +15,4 @@ def test_predict_finds_the_same_without_importing_the_compiler(zoom_run, shapes,
     output = process.communicate()[0]
     assert process.returncode == 0, output
     assert main([*command, str(tmp_path / "plain")]) == 0
-    (found,) = (tmp_path / "plain").glob("[!.]*.json")
-    assert runs.read(tmp_path / "quick" / found.name) == runs.read(found)
+    assert runs.results(tmp_path / "quick") == runs.results(tmp_path / "plain")
