@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
 
     outputs = Outputs(args.output.parent, "export")
     outputs.claim(args.output)
-    files = [x for x in find_files([args.images]) if is_image(x)] if args.images else []
+    files = list(filter(is_image, find_files([args.images]))) if args.images else []
     if args.images and not files:
         raise UserError(f"there are no images in {args.images}")
     args.set = [*args.set, "train.device=cpu", "train.amp.inference=False", "train.compile=False"]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..ops.pooling import EXACT, boxes_to_rois, pool_pyramid
 
 POOLER_TYPES = ("PrRoIPool", "ROIAlignV2", "ROIAlign")
+_LOG_GUARD = 1e-8  # Detectron2's, so that a box on the border of two levels gets the same one
 
 
 class PyramidPooler(nn.Module):
@@ -48,11 +49,12 @@ class PyramidPooler(nn.Module):
     def assign_levels(self, boxes: Tensor) -> Tensor:
         """[R, 4] -> [R] positions in the pyramid, by equation 1 of the FPN paper."""
         side = (boxes[:, 2:] - boxes[:, :2]).detach().prod(1).sqrt()
-        level = (self.canonical_level + (side / self.canonical_box_size + 1e-8).log2()).floor()
+        octaves = (side / self.canonical_box_size + _LOG_GUARD).log2()
+        level = (self.canonical_level + octaves).floor()
         level = level.where(level > self.min_level, self.min_level) - self.min_level  # NaN too
         return level.clamp(max=len(self.scales) - 1).long()
 
-    def pool(self, x: list[Tensor], rois: Tensor, levels: Tensor) -> Tensor:
+    def pool(self, features: list[Tensor], rois: Tensor, levels: Tensor) -> Tensor:
         return pool_pyramid(
-            x, rois, levels, self.output_size, self.scales, self.aligned, self.sampling_ratio
+            features, rois, levels, self.output_size, self.scales, self.aligned, self.sampling_ratio
         )

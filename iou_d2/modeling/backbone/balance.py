@@ -22,14 +22,14 @@ class NonLocal(nn.Module):
             starts_at_zero = name.startswith("output") or name.endswith("bias")
             nn.init.normal_(parameter, std=0 if starts_at_zero else 0.01)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, cells: Tensor) -> Tensor:
         # The fused kernel, which never holds the full matrix, wants [N, heads, positions, C].
         query, key, value = (
-            layer(x).permute(0, 2, 3, 1).flatten(1, 2)[:, None].contiguous()
+            layer(cells).permute(0, 2, 3, 1).flatten(1, 2)[:, None].contiguous()
             for layer in (self.query, self.key, self.value)
         )
         mixed = F.scaled_dot_product_attention(query, key, value, scale=1.0)
-        return x + self.output(mixed.reshape_as(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2))
+        return cells + self.output(mixed.reshape_as(cells.permute(0, 2, 3, 1)).permute(0, 3, 1, 2))
 
 
 class BalancePyramid(nn.Module):
@@ -57,34 +57,34 @@ class BalancePyramid(nn.Module):
 
     def forward(self, features: list[Tensor]) -> list[Tensor]:
         total = features[self.level].clone()
-        for level, x in enumerate(features):
+        for level, feature in enumerate(features):
             if level != self.level:
-                total += _resized(x, total, shrink=level < self.level)
+                total += _resized(feature, total, shrink=level < self.level)
         refined = self.refine(total.div_(len(features)))
         return [
             # Adding into the resized copy saves a buffer of the level's size.
-            _resized(refined, x, shrink=level > self.level).add_(x)
-            for level, x in enumerate(features)
+            _resized(refined, feature, shrink=level > self.level).add_(feature)
+            for level, feature in enumerate(features)
         ]
 
 
-def _resized(x: Tensor, like: Tensor, *, shrink: bool) -> Tensor:
-    height, width = like.shape[2:]
+def _resized(cells: Tensor, like: Tensor, *, shrink: bool) -> Tensor:
     if not torch.compiler.is_exporting():
-        return (F.adaptive_max_pool2d if shrink else F.interpolate)(x, (height, width)).to(
-            like.dtype
-        )
+        resize = F.adaptive_max_pool2d if shrink else F.interpolate
+        return resize(cells, like.shape[2:]).to(like.dtype)
     # ONNX has no adaptive pooling, and rounds its own way when it enlarges.
-    for axis, size in ((2, height), (3, width)):
-        given, cells = x.shape[axis], torch.arange(size, device=x.device)
-        first, end = cells * given // size, ((cells + 1) * given + size - 1) // size
+    for axis in (2, 3):
+        given, size = cells.shape[axis], like.shape[axis]
+        made = torch.arange(size, device=cells.device)
+        first, end = made * given // size, ((made + 1) * given + size - 1) // size
         if shrink:
-            reach = torch.arange((given + size - 1) // size + 1, device=x.device)
+            reach = torch.arange((given + size - 1) // size + 1, device=cells.device)
             window = (first[:, None] + reach).minimum(end[:, None] - 1)
-            x = x[(slice(None),) * axis + (window,)].amax(axis + 1)
+            windows = cells[:, :, window] if axis == 2 else cells[:, :, :, window]
+            cells = windows.amax(axis + 1)
         else:
-            x = x.index_select(axis, first)
-    return x
+            cells = cells.index_select(axis, first)
+    return cells
 
 
 def with_balance(
@@ -106,7 +106,7 @@ class BalancedFPN(FPN):
 
 def _add_balance(backbone: Backbone, balance: BalancePyramid) -> None:
     shapes = backbone.output_shape().values()
-    if len(channels := {x.channels for x in shapes}) > 1:
+    if len(channels := {shape.channels for shape in shapes}) > 1:
         raise ValueError(f"bfp needs levels of one width, not of {sorted(channels)} channels")
     if not 0 <= balance.level < len(shapes):
         raise ValueError(f"balance.level must be from 0 to {len(shapes) - 1}")
@@ -117,4 +117,5 @@ def _add_balance(backbone: Backbone, balance: BalancePyramid) -> None:
 def _balanced(backbone: Backbone, _: object, features: dict[str, Tensor]) -> dict[str, Tensor]:
     shapes = backbone.output_shape()
     names = sorted(shapes, key=lambda name: shapes[name].stride)
-    return features | dict(zip(names, backbone.balance([features[x] for x in names]), strict=True))
+    balanced = backbone.balance([features[name] for name in names])
+    return features | dict(zip(names, balanced, strict=True))

@@ -6,7 +6,9 @@ from torch import nn
 
 def trunks(model: nn.Module) -> dict[str, nn.Module]:
     """By name, the backbones that hold no other: a ResNet, but not the FPN around it."""
-    found = {name: x for name, x in model.named_modules() if isinstance(x, Backbone)}
+    found = {name: module for name, module in model.named_modules() if isinstance(module, Backbone)}
     return {
-        name: x for name, x in found.items() if not any(y.startswith(f"{name}.") for y in found)
+        name: module
+        for name, module in found.items()
+        if not any(other.startswith(f"{name}.") for other in found)
     }

@@ -17,6 +17,8 @@ from .jitter import BoxJitter
 
 # Brings edge offsets, in box sides, to about unit size.
 _OFFSET_SCALE = 10.0
+# Just under half a side, so that two opposite edges cannot cross.
+_LARGEST_OFFSET = 0.45
 
 
 class IoUHead(nn.Module):
@@ -56,20 +58,21 @@ class IoUHead(nn.Module):
         return ious, offsets[:, self.num_classes] + own
 
     def with_gradient(self, pooled: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
-        """The encoded IoUs, and their gradient by `pooled`. Unlike autograd, this can be traced."""
+        """The encoded IoUs, and their gradient by `pooled`. Autograd could not be exported."""
         values = [pooled]
         for layer in self.hidden:
             values.append(layer(values[-1]))
         weight = self.iou_pred.weight[classes]
         ious = (values[-1] * weight).sum(1) + self.iou_pred.bias[classes]
         grad = weight.to(values[-1].dtype)
-        for layer, x, y in reversed(list(zip(self.hidden, values, values[1:], strict=False))):
+        steps = list(zip(self.hidden, values[:-1], values[1:], strict=True))
+        for layer, taken, given in reversed(steps):
             if isinstance(layer, nn.Linear):
                 grad = grad @ layer.weight
             elif isinstance(layer, nn.Flatten):
-                grad = grad.view(-1, *map(int, x.shape[1:]))
+                grad = grad.view(-1, *taken.shape[1:])
             else:
-                grad = grad * (y > 0)
+                grad = grad * (given > 0)
                 if isinstance(layer, nn.Conv2d):  # 3x3, with its ReLU inside
                     grad = F.conv_transpose2d(grad, layer.weight, padding=1)
         return ious, grad
@@ -144,7 +147,8 @@ class IoUBranch(nn.Module):
         encoded, offsets = self._run(features, rois, levels, classes)
         boxes = rois[:, 1:]
         if offsets is not None:
-            boxes = boxes + (offsets / _OFFSET_SCALE).clamp(-0.45, 0.45) * sides(boxes)
+            offsets = (offsets / _OFFSET_SCALE).clamp(-_LARGEST_OFFSET, _LARGEST_OFFSET)
+            boxes = boxes + offsets * sides(boxes)
         return self._decoded(encoded), boxes
 
     def objective(
@@ -164,10 +168,9 @@ class IoUBranch(nn.Module):
                 return self._decoded(self.head(pooled, classes[rows])[0]), boxes
             encoded, grad = self.head.with_gradient(pooled, classes[rows])
             gradient = slope * box_gradient(grad)
-            # Widening is a symmetric linear map, so it is its own transpose.
-            return self._decoded(encoded), widened(
-                gradient, self.context
-            ) if self.context else gradient
+            if self.context:  # widening is a symmetric linear map, so it is its own transpose
+                gradient = widened(gradient, self.context)
+            return self._decoded(encoded), gradient
 
         return climb
 

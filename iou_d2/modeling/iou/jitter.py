@@ -7,7 +7,10 @@ from torch import Tensor
 
 from ..boxes import clip, iou, sides
 
+# The IoU is measured at this many steps along a box's way, and is nearly linear between them.
 _PROBES = 16
+# A box goes this much too far, so that rounding cannot leave the wanted IoU beyond the last probe.
+_OVERSHOOT = 1.001
 
 
 @dataclass(kw_only=True)
@@ -35,9 +38,8 @@ class BoxJitter:
             return objects, classes
         count, device = self.boxes_per_image, objects.device
         ordered = classes.sort().values
-        peers = torch.searchsorted(ordered, classes, right=True) - torch.searchsorted(
-            ordered, classes
-        )
+        class_starts = torch.searchsorted(ordered, classes)
+        peers = torch.searchsorted(ordered, classes, right=True) - class_starts
         owners = torch.multinomial(1 / peers, count, replacement=True)
         origin = objects[owners]
         wanted = self.min_iou + (1 - self.min_iou) * torch.rand(count, 1, device=device)
@@ -46,7 +48,7 @@ class BoxJitter:
 
         # An edge that moves out by 1 / wanted - 1 of its side, or in by less, reaches the IoU.
         # If the border stops it going out, the opposite direction takes it in.
-        reach = direction * (1 / wanted - 1) * 1.001
+        reach = direction * (1 / wanted - 1) * _OVERSHOOT
         blocked = iou(clip(origin + reach, image_size), origin)[:, None] > wanted
         reach = torch.where(blocked, -reach, reach)
 

@@ -37,25 +37,32 @@ class Selection:
 
     @classmethod
     def of(cls, host: nn.Module, score_thresh: float, nms_thresh: float, topk: int) -> "Selection":
-        slots = {x: getattr(host, x) for x in ("iou_branch", "suppression", "voting", "refiner")}
+        slots = {
+            name: getattr(host, name) for name in ("iou_branch", "suppression", "voting", "refiner")
+        }
         return cls(**slots, score_thresh=score_thresh, nms_thresh=nms_thresh, topk=topk)
 
     def __call__(self, features: dict[str, Tensor], candidates: list[Instances]) -> list[Instances]:
         if self.suppression.guided:
             candidates = self.assess(features, candidates)
-        picks = [self.suppression.pick(x, self.nms_thresh, self.topk) for x in candidates]
+        picks = [self.suppression.pick(image, self.nms_thresh, self.topk) for image in candidates]
         if self.voting:
             narrowed = [
-                self.voting.voters(x, rows) for x, (rows, _) in zip(candidates, picks, strict=True)
+                self.voting.voters(image, rows)
+                for image, (rows, _) in zip(candidates, picks, strict=True)
             ]
             voters = self.assess(features, narrowed, move_edges=True)
             detections = [
-                self.voting(x, scores) for x, (_, scores) in zip(voters, picks, strict=True)
+                self.voting(image, scores) for image, (_, scores) in zip(voters, picks, strict=True)
             ]
         else:
-            detections = [rescored(x, *pick) for x, pick in zip(candidates, picks, strict=True)]
+            detections = [
+                rescored(image, *pick) for image, pick in zip(candidates, picks, strict=True)
+            ]
         if self.voting or self.suppression.decay != "hard":  # these lower scores
-            detections = [x[rows_where(x.scores > self.score_thresh)] for x in detections]
+            detections = [
+                image[rows_where(image.scores > self.score_thresh)] for image in detections
+            ]
         if self.iou_branch and (self.refiner or self.voting or not self.suppression.guided):
             detections = self.assess(features, detections, self.refiner)
         return detections
@@ -76,8 +83,8 @@ class Selection:
         branch = self.iou_branch
         assert branch is not None
         maps = [features[name] for name in branch.in_features]
-        given = [clip(x.pred_boxes.tensor, x.image_size) for x in instances]
-        all_classes = torch.cat([x.pred_classes for x in instances])
+        given = [clip(image.pred_boxes.tensor, image.image_size) for image in instances]
+        all_classes = torch.cat([image.pred_classes for image in instances])
         parts = []
         for rois, classes in zip(
             in_chunks(boxes_to_rois(given), _CHUNK), in_chunks(all_classes, _CHUNK), strict=True
@@ -88,8 +95,8 @@ class Selection:
             else:
                 ious, moved = branch(*inputs)
                 parts.append((moved if move_edges else rois[:, 1:], ious))
-        columns = (split_like(torch.cat(x), given) for x in zip(*parts, strict=True))
-        results = [Instances(x.image_size, **x.get_fields()) for x in instances]
+        columns = (split_like(torch.cat(column), given) for column in zip(*parts, strict=True))
+        results = [Instances(image.image_size, **image.get_fields()) for image in instances]
         for result, boxes, ious in zip(results, *columns, strict=True):
             result.pred_boxes = Boxes(clip(boxes, result.image_size))
             result.pred_ious = ious.clamp(0, 1)

@@ -13,6 +13,10 @@ from ..boxes import class_iou, in_chunks, rows_where
 
 # Detections vote in chunks of this many, which keeps memory linear in the candidates.
 _CHUNK = 256
+# At the default sharpness, a candidate that overlaps less than this has under 1/1000 of a vote.
+_LEAST_VOTER_IOU = 0.4
+# A predicted IoU of 0 would erase the order of the scores.
+_LEAST_PREDICTED_IOU = 0.01
 
 
 @dataclass(kw_only=True)
@@ -39,7 +43,7 @@ class BoxVoting:
         """The `picked` rows, then the others near enough to matter. The branch need see no more."""
         near = torch.zeros_like(candidates.scores)
         for overlaps in _overlaps(candidates[picked], candidates):
-            near = near + (overlaps - 0.4).relu().sum(0)
+            near = near + (overlaps - _LEAST_VOTER_IOU).relu().sum(0)
         others = rows_where(near.scatter(0, picked, torch.zeros_like(near[picked])) > 0)
         return candidates[torch.cat([picked, others])]
 
@@ -48,21 +52,23 @@ class BoxVoting:
         result = voters[: scores.shape[0]]
         opinions = torch.cat([voters.pred_boxes.tensor, voters.pred_ious[:, None]], 1)
         with torch.autocast(opinions.device.type, enabled=False):
-            weights = (x**self.sharpness * voters.scores for x in _overlaps(result, voters))
-            sums = torch.cat([x @ F.pad(opinions, (0, 1), value=1) for x in weights])
+            weights = (
+                overlaps**self.sharpness * voters.scores for overlaps in _overlaps(result, voters)
+            )
+            sums = torch.cat([chunk @ F.pad(opinions, (0, 1), value=1) for chunk in weights])
         # A box without area has not even its own vote.
         means = torch.where(sums[:, 5:] > 0, sums[:, :5] / sums[:, 5:], opinions[: scores.shape[0]])
         result.pred_boxes = Boxes(means[:, :4])
-        result.scores = scores * means[:, 4].clamp(min=0.01) ** self.iou_power
-        return result[
-            nms(result.pred_boxes.tensor, result.scores, result.pred_classes, self.duplicate_iou)
-        ]
+        result.scores = scores * means[:, 4].clamp(min=_LEAST_PREDICTED_IOU) ** self.iou_power
+        kept = nms(result.pred_boxes.tensor, result.scores, result.pred_classes, self.duplicate_iou)
+        return result[kept]
 
 
 def _overlaps(detections: Instances, candidates: Instances) -> Iterator[Tensor]:
     """Chunks of [detections, candidates]."""
     columns = (
-        in_chunks(x, _CHUNK) for x in (detections.pred_boxes.tensor, detections.pred_classes)
+        in_chunks(column, _CHUNK)
+        for column in (detections.pred_boxes.tensor, detections.pred_classes)
     )
     for boxes, classes in zip(*columns, strict=True):
         yield class_iou(boxes, classes, candidates.pred_boxes.tensor, candidates.pred_classes)

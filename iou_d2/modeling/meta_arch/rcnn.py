@@ -37,7 +37,9 @@ class IoURCNN(Detector, GeneralizedRCNN):
     @property
     def score_thresh(self) -> float:
         found = [
-            x.test_score_thresh for x in self.roi_heads.modules() if hasattr(x, "test_score_thresh")
+            part.test_score_thresh
+            for part in self.roi_heads.modules()
+            if hasattr(part, "test_score_thresh")
         ]
         return found[-1] if found else 0.0
 

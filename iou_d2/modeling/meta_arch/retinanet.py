@@ -23,6 +23,9 @@ from ..sampling.matches import Matches, Samples, match
 from ..zoom.zoom import Zoom
 from .detector import Detector
 
+# Detectron2 starts its running mean of the number of positives here.
+_FIRST_NORMALIZER = 100
+
 
 class NormedRetinaNetHead(RetinaNetHead):
     """`RetinaNetHead` that also builds with `norm="GN"`, which fails in Detectron2 0.6."""
@@ -85,7 +88,7 @@ class IoURetinaNet(Detector, RetinaNet):
         predictions: list[list[Tensor]],
         gt_instances: list[Instances],
     ) -> dict[str, Tensor]:
-        predictions = [[x.float() for x in levels] for levels in predictions]
+        predictions = [[level.float() for level in levels] for levels in predictions]
         if self.box_reg_loss_type == "smooth_l1":
             losses = self._losses(features, predictions, gt_instances)
         else:
@@ -98,7 +101,7 @@ class IoURetinaNet(Detector, RetinaNet):
         self, features: list[Tensor], predictions: list[list[Tensor]], targets: list[Instances]
     ) -> dict[str, Tensor]:
         per_level = self._transpose_dense_predictions(predictions, [self.num_classes, 4])
-        logits, deltas = (torch.cat(x, 1).flatten(0, 1) for x in per_level)
+        logits, deltas = (torch.cat(levels, 1).flatten(0, 1) for levels in per_level)
         anchors = [Boxes.cat(self.anchor_generator(features)).tensor] * len(targets)
         matches = Matches.cat(match(anchors, targets, self.anchor_matcher, self.num_classes))
         is_negative = matches.gt_classes == self.num_classes
@@ -114,7 +117,7 @@ class IoURetinaNet(Detector, RetinaNet):
         losses["loss_cls"] = (
             box_loss.classification(samples) + (1 - max(alpha, 0)) * background.sum()
         )
-        normalizer = self._ema_update("loss_normalizer", max(len(rows), 1), 100)
+        normalizer = self._ema_update("loss_normalizer", max(len(rows), 1), _FIRST_NORMALIZER)
         return {name: value / normalizer for name, value in losses.items()}
 
     def inference(self, batched_inputs: list[dict], do_postprocess: bool = True) -> list:
@@ -125,21 +128,21 @@ class IoURetinaNet(Detector, RetinaNet):
         )
         if not do_postprocess:
             return found
-        return [
-            {
-                "instances": detector_postprocess(
-                    x, given.get("height", size[0]), given.get("width", size[1])
-                )
-            }
-            for x, given, size in zip(found, batched_inputs, images.image_sizes, strict=True)
-        ]
+        outputs = []
+        for detections, inputs in zip(found, batched_inputs, strict=True):
+            height, width = detections.image_size
+            size = inputs.get("height", height), inputs.get("width", width)
+            outputs.append({"instances": detector_postprocess(detections, *size)})
+        return outputs
 
     def candidates(self, images: ImageList, features: dict[str, Tensor]) -> list[Instances]:
         maps = [features[name] for name in self.head_in_features]
         logits, deltas = self._transpose_dense_predictions(self.head(maps), [self.num_classes, 4])
         anchors = self.anchor_generator(maps)
         return [
-            self._decode([x[n] for x in logits], [x[n] for x in deltas], anchors, size)
+            self._decode(
+                [level[n] for level in logits], [level[n] for level in deltas], anchors, size
+            )
             for n, size in enumerate(images.image_sizes)
         ]
 

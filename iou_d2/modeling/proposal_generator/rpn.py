@@ -88,7 +88,9 @@ class SparseRPN(RPN):
             deltas = deltas.permute(0, 2, 3, 1).reshape(len(image_sizes), -1, 4)
             deltas = deltas.gather(1, rows[..., None].expand(-1, -1, 4))
             best.append((scores, deltas, anchors[level].tensor[rows], torch.full_like(rows, level)))
-        scores, deltas, origins, levels = (torch.cat(x, 1) for x in zip(*best, strict=True))
+        scores, deltas, origins, levels = (
+            torch.cat(column, 1) for column in zip(*best, strict=True)
+        )
         boxes = self.box2box_transform.apply_deltas(deltas.flatten(0, 1), origins.flatten(0, 1))
         boxes = boxes.view_as(origins)
         finite = is_finite(boxes) & (scores.abs() < torch.inf)
@@ -110,9 +112,12 @@ class SparseRPN(RPN):
     def _sparse_losses(
         self, maps: list[Tensor], anchors: Boxes, targets: list[Instances]
     ) -> dict[str, Tensor]:
-        positives, negatives, gt_boxes = zip(*(self.draw(anchors, x) for x in targets), strict=True)
+        draws = [self.draw(anchors, target) for target in targets]
+        positives, negatives, gt_boxes = zip(*draws, strict=True)
         drawn = [*positives, *negatives]
-        images = torch.cat([torch.full_like(x, k % len(targets)) for k, x in enumerate(drawn)])
+        images = torch.cat(
+            [torch.full_like(chosen, k % len(targets)) for k, chosen in enumerate(drawn)]
+        )
         rows, count = torch.cat(drawn), sum(map(len, positives))
         logits, deltas = self._predict_at(maps, images, rows)
 
@@ -133,7 +138,7 @@ class SparseRPN(RPN):
         objects = target.gt_boxes.tensor
         overlaps = retry_if_cuda_oom(iou)(objects[:, None], anchors.tensor)
         matched = retry_if_cuda_oom(self.anchor_matcher)(overlaps)
-        nearest, labels = (x.to(objects.device) for x in matched)
+        nearest, labels = (column.to(objects.device) for column in matched)
         if self.anchor_boundary_thresh >= 0:
             labels[~anchors.inside_box(target.image_size, self.anchor_boundary_thresh)] = -1
         quotas = (self.batch_size_per_image, self.positive_fraction)
@@ -149,7 +154,8 @@ class SparseRPN(RPN):
         head = self.rpn_head
         per_cell = head.objectness_logits.out_channels
         cells, kinds = rows // per_cell, rows % per_cell
-        shapes = on_device([n for x in maps for n in x.shape[2:]], rows, rows.dtype).view(-1, 2)
+        sides = [side for level in maps for side in level.shape[2:]]
+        shapes = on_device(sides, rows, rows.dtype).view(-1, 2)
         starts = shapes.prod(1).cumsum(0) - shapes.prod(1)
         levels = torch.bucketize(cells, starts, right=True) - 1
         cells, (heights, widths) = cells - starts[levels], shapes[levels].unbind(1)

@@ -72,7 +72,8 @@ class BoxStage:
         with torch.autocast(hidden.device.type, enabled=False):
             outputs = self.predictor(hidden)
             strict = [
-                x(hidden.flatten(1)) for x in getattr(self.predictor, "strict_cls_scores", [])
+                classifier(hidden.flatten(1))
+                for classifier in getattr(self.predictor, "strict_cls_scores", [])
             ]
         return Predictions(outputs, [outputs[0], *strict], outputs[1])
 
@@ -101,7 +102,9 @@ class BoxStage:
         if self.own("predict_probs"):
             return torch.cat(self.predictor.predict_probs(predictions.outputs, proposals))
         sigmoid = getattr(self.predictor, "use_sigmoid_ce", False)
-        probs = [x.sigmoid() if sigmoid else x.softmax(1) for x in predictions.logits]
+        probs = [
+            logits.sigmoid() if sigmoid else logits.softmax(1) for logits in predictions.logits
+        ]
         return probs[0] if len(probs) == 1 else torch.stack(probs).mean(0)
 
     def regress(
@@ -116,7 +119,7 @@ class BoxStage:
         chosen = table.detach().reshape(-1, 4)[rows if columns == 1 else rows * columns + classes]
         if own:
             return chosen
-        boxes = torch.cat([x.proposal_boxes.tensor for x in proposals])
+        boxes = torch.cat([image.proposal_boxes.tensor for image in proposals])
         return self.predictor.box2box_transform.apply_deltas(chosen, boxes[rows])
 
     def next_proposals(
@@ -126,8 +129,8 @@ class BoxStage:
         classes = predictions.logits[0][:, :-1].argmax(1)
         rows = torch.arange(classes.shape[0], device=classes.device)
         moved = self.regress(predictions, proposals, rows, classes)
-        moved_by_image = split_like(moved, [x.proposal_boxes.tensor for x in proposals])
+        moved_by_image = split_like(moved, [image.proposal_boxes.tensor for image in proposals])
         return [
-            Instances(x.image_size, proposal_boxes=Boxes(clip(boxes, x.image_size)))
-            for x, boxes in zip(proposals, moved_by_image, strict=True)
+            Instances(image.image_size, proposal_boxes=Boxes(clip(boxes, image.image_size)))
+            for image, boxes in zip(proposals, moved_by_image, strict=True)
         ]

@@ -95,7 +95,7 @@ class StagedROIHeads(StandardROIHeads):
         if not self.is_cascade:
             return [BoxStage(self.box_head, self.box_predictor, self.proposal_matcher)]
         parts = zip(self.box_head, self.box_predictor, self.proposal_matchers, strict=True)
-        return [BoxStage(*x) for x in parts]
+        return [BoxStage(*part) for part in parts]
 
     @property
     def selection(self) -> Selection:
@@ -115,7 +115,7 @@ class StagedROIHeads(StandardROIHeads):
             raise ValueError(f"test_stage must be None or from 1 to {len(stages)}")
         if self.test_iterations < 1:
             raise ValueError(f"test_iterations must be at least 1, not {self.test_iterations}")
-        if any(getattr(x.predictor.bbox_pred, "out_features", 4) != 4 for x in stages[:-1]):
+        if any(getattr(stage.predictor.bbox_pred, "out_features", 4) != 4 for stage in stages[:-1]):
             raise ValueError("a cascade's box_predictors need cls_agnostic_bbox_reg=True")
         if self.is_cascade and self.train_on_pred_boxes:
             raise ValueError("a cascade cannot have train_on_pred_boxes")
@@ -165,8 +165,9 @@ class StagedROIHeads(StandardROIHeads):
         self, features: dict[str, Tensor], instances: list[Instances]
     ) -> list[Instances]:
         instances = self._forward_mask(features, instances)
-        for result in instances if self.mask_on else []:
-            result.pred_masks = result.pred_masks.float()
+        if self.mask_on:
+            for result in instances:
+                result.pred_masks = result.pred_masks.float()
         if not self.keypoint_on:
             return instances
         # Keypoint coordinates take the heat maps' dtype.
@@ -176,7 +177,7 @@ class StagedROIHeads(StandardROIHeads):
 
     def pool(self, features: dict[str, Tensor], proposals: list[Instances]) -> Tensor:
         maps = [features[name] for name in self.box_in_features]
-        pooled = self.box_pooler(maps, [x.proposal_boxes for x in proposals])
+        pooled = self.box_pooler(maps, [image.proposal_boxes for image in proposals])
         if pooled.requires_grad and self.is_cascade and self.scale_gradient:
             count = len(self.box_head)
             pooled.register_hook(lambda grad: grad / count)
@@ -189,7 +190,8 @@ class StagedROIHeads(StandardROIHeads):
         *earlier, last = self.stages[: self.test_stage]
         voters = earlier if self.test_stage is None else []
         probs = []
-        for k, stage in enumerate([*earlier, *[last] * (self.test_iterations - 1)]):
+        repeats = [last] * (self.test_iterations - 1)
+        for k, stage in enumerate(earlier + repeats):
             predictions = stage(self.pool(features, proposals))
             if k < len(voters) and not self.test_on_last_boxes:
                 probs.append(stage.probs(predictions, proposals))
@@ -203,7 +205,7 @@ class StagedROIHeads(StandardROIHeads):
         scores = scores[:, :-1].where(is_finite(predictions.deltas)[:, None], -1)
 
         results, start = [], 0
-        boxes = [x.proposal_boxes.tensor for x in proposals]
+        boxes = [image.proposal_boxes.tensor for image in proposals]
         for image, score in zip(proposals, split_like(scores, boxes), strict=True):
             rows, classes = (score > last.predictor.test_score_thresh).nonzero().unbind(1)
             regressed = last.regress(predictions, proposals, rows + start, classes)
@@ -216,9 +218,12 @@ class StagedROIHeads(StandardROIHeads):
     def _train_stages(
         self, features: dict[str, Tensor], proposals: list[Instances], targets: list[Instances]
     ) -> tuple[list[Instances], dict[str, Tensor]]:
-        boxes = [x.proposal_boxes.tensor for x in proposals]
+        boxes = [image.proposal_boxes.tensor for image in proposals]
         if self.proposal_append_gt:
-            boxes = [torch.cat([x, y.gt_boxes.tensor]) for x, y in zip(boxes, targets, strict=True)]
+            boxes = [
+                torch.cat([own, target.gt_boxes.tensor])
+                for own, target in zip(boxes, targets, strict=True)
+            ]
         stages, storage = self.stages, get_event_storage()
         losses: dict[str, Tensor] = {}
         for k, stage in enumerate(stages):
@@ -234,7 +239,10 @@ class StagedROIHeads(StandardROIHeads):
                 matches, weights = self.sample(stage, matches, of_all)
             elif k == 0:
                 quotas = (self.batch_size_per_image, self.positive_fraction, self.num_classes)
-                matches = [x[torch.cat(subsample_labels(x.gt_classes, *quotas))] for x in matches]
+                matches = [
+                    image[torch.cat(subsample_labels(image.gt_classes, *quotas))]
+                    for image in matches
+                ]
 
             chosen = _rows(matches, targets, with_fields=bool(stage.own("losses")))
             predictions = stage(self.pool(features, chosen))
@@ -249,8 +257,10 @@ class StagedROIHeads(StandardROIHeads):
                 positives = self._positives(stage, matches, predictions, targets)
             if has_next:
                 outputs, given = (of_all, everything) if of_all else (predictions, chosen)
-                moved = (x.proposal_boxes.tensor for x in stage.next_proposals(outputs, given))
-                boxes = [x[is_valid(x)] for x in moved]
+                moved = (
+                    image.proposal_boxes.tensor for image in stage.next_proposals(outputs, given)
+                )
+                boxes = [image[is_valid(image)] for image in moved]
         return positives, losses
 
     def sample(
@@ -286,8 +296,8 @@ class StagedROIHeads(StandardROIHeads):
         targets: list[Instances],
     ) -> list[Instances]:
         """What mask and keypoint heads train on: each positive with all its object's fields."""
-        rows = [rows_where(x.gt_classes < self.num_classes) for x in matches]
-        positives = [x[chosen] for x, chosen in zip(matches, rows, strict=True)]
+        rows = [rows_where(image.gt_classes < self.num_classes) for image in matches]
+        positives = [image[chosen] for image, chosen in zip(matches, rows, strict=True)]
         results, start = _rows(positives, targets, with_fields=True), 0
         for result, image, chosen in zip(results, matches, rows, strict=True):
             if self.train_on_pred_boxes:

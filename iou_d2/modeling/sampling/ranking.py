@@ -9,6 +9,9 @@ from ...ops import nms_leaders
 from ..boxes import iou
 from .matches import Samples
 
+# ISR-N suppresses from its threshold on, and NMS only above it.
+_JUST_BELOW = 1e-7
+
 
 def rank_in_group(groups: Tensor) -> Tensor:
     """[R] -> [R]: how many earlier rows have the same group."""
@@ -90,12 +93,11 @@ class ScoreRankWeights(RankWeights):
             return None
         importance = torch.zeros_like(best)
         boxes = samples.regressed_boxes(rows, foreground.index_select(0, rows).argmax(1))
-        # The method suppresses from the threshold on, and NMS only above it.
-        clusters = nms_leaders(boxes, best[rows], torch.zeros_like(rows), self.nms_thresh - 1e-7)
+        threshold = self.nms_thresh - _JUST_BELOW
+        clusters = nms_leaders(boxes, best[rows], torch.zeros_like(rows), threshold)
         ranks = torch.arange(len(rows), dtype=best.dtype, device=rows.device)
-        importance[rows[hierarchical_order(best[rows], clusters)]] = 1 - ranks / max(
-            quota, len(rows)
-        )
+        ranked = rows[hierarchical_order(best[rows], clusters)]
+        importance[ranked] = 1 - ranks / max(quota, len(rows))
         return importance
 
     def __call__(self, importance: Tensor, losses: Tensor) -> Tensor:

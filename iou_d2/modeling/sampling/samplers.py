@@ -74,7 +74,7 @@ class IoUBins:
         ranked = _fair_shares_first(bins.masked_fill(on_floor, -1), owed // self.num_bins, order)
         binned = ~on_floor[ranked]
         # First what the bins owe, then the floor, then the rest of the bins.
-        tier = torch.where(binned, 2 * (binned.cumsum(0) > owed), 1)
+        tier = torch.where(binned, torch.where(binned.cumsum(0) > owed, 2, 0), 1)
         return ranked[tier.argsort(stable=True)[:quota]]
 
 
@@ -103,7 +103,9 @@ class HighestLoss:
             losses = losses.index_add(0, samples.positives, samples.box_errors().abs().sum(1))
         if self.nms_thresh is None:
             return losses
-        leaders = nms_leaders(matches.boxes, losses, matches.gt_ids * 0, self.nms_thresh)
+        leaders = nms_leaders(
+            matches.boxes, losses, torch.zeros_like(matches.gt_ids), self.nms_thresh
+        )
         kept = leaders == torch.arange(len(losses), device=losses.device)
         return losses.where(kept, -1 / (1 + losses))
 
