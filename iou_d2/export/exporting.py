@@ -9,6 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 import onnx_ir as ir
 
@@ -69,7 +70,7 @@ def graph_of(run: ArrayInterface) -> Graph:
 
 def as_input(bgr: np.ndarray, white: float | None) -> np.ndarray:
     """An 8-bit image as the export takes it."""
-    rgb = np.ascontiguousarray(bgr[:, :, ::-1])
+    rgb = cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB)
     if white is None:
         return rgb
     return rgb * np.float32(1 / 255 if white == 1 else white / 256)

@@ -21,8 +21,9 @@ from .checking import open_session
 _LARGEST_WEIGHT = 63
 _LARGEST_ACTIVATION = 127
 _LEAST_REACH = 1e-6  # for what is always zero, since a scale must be positive
-# Runtimes can do these on int8, which saves converting between two convolutions.
-_BETWEEN_LAYERS = ("Add", "MaxPool", "Relu", "Resize")
+# ONNX Runtime merges equal roundings of one tensor, and then finds no int8 kernel for the layers
+# that share the result. So each further one has a step that is larger by this factor.
+_NUDGE = 1 + 2**-20
 
 
 def hidden_weights(model: nn.Module) -> set[str]:
@@ -62,27 +63,20 @@ def to_int8(
 ) -> None:
     """In place. Each activation's range is the widest that it has on `feeds`."""
     graph = model.graph
-    chosen = [node for node in graph if (weight := _weight_of(node)) and weight.name in weights]
-    layers = [_with_int8_weights(node) for node in chosen]
+    layers = [node for node in graph if (weight := _weight_of(node)) and weight.name in weights]
+    for layer in layers:
+        _round_weights(layer)
     passes.RemoveUnusedNodesPass()(model)
-    # A convolution must give int8 too. Then so may what follows it, up to the next layer.
-    everywhere = {node.outputs[0] for node in layers if node.op_type == "Conv"}
-    for node in graph:
-        operands = node.inputs if node.op_type == "Add" else node.inputs[:1]
-        if node.op_type in _BETWEEN_LAYERS and everywhere.issuperset(operands):
-            everywhere.add(node.outputs[0])
-    rounded = everywhere | {node.inputs[0] for node in layers}
-    activations = [value for node in graph for value in node.outputs if value in rounded]
-    reaches = _reaches(model, activations, feeds)
-    for value in activations:
-        uses = [use for use in value.uses() if value in everywhere or use.node in layers]
-        # What a ReLU will cut off needs no room.
-        cut = [use.node.outputs[0] for use in uses if use.node.op_type == "Relu"]
-        reach = reaches[cut[0] if len(cut) == len(uses) else value]
-        _round(value, uses, max(reach, _LEAST_REACH) / _LARGEST_ACTIVATION)
-    for node in graph:
-        if node.op_type == "Gelu":  # within 0.0005, and twice as fast in ONNX Runtime
-            node.attributes["approximate"] = ir.AttrString("approximate", "tanh")
+    # ONNX Runtime's int8 kernels must give int8 too, except that of `MatMul`.
+    results = [layer.outputs[0] for layer in layers if layer.op_type != "MatMul"]
+    activations = dict.fromkeys([layer.inputs[0] for layer in layers] + results)
+    steps = _steps(model, list(activations), feeds)
+    for layer in layers:
+        given = layer.inputs[0]
+        layer.replace_input_with(0, _rounded(layer, given, steps[given]))
+        steps[given] *= _NUDGE
+    for result in results:
+        _round_result(result, steps[result])
     passes.LiftConstantsToInitializersPass(size_limit=0)(model)
     passes.DeduplicateHashedInitializersPass()(model)  # a head may serve several levels
     passes.NameFixPass()(model)
@@ -96,25 +90,19 @@ def _weight_of(node: Any) -> Any:
     return source.inputs[0] if source and source.op_type == "Transpose" else weight
 
 
-def _with_int8_weights(layer: Any) -> Any:
-    """The convolution or `MatMul` that takes its place, with a scale for each output channel."""
+def _round_weights(layer: Any) -> None:
+    """With a scale for each output channel."""
     weight = _weight_of(layer).const_value.numpy()
     if layer.op_type == "Conv":
         weight = _with_norm_folded(layer, weight)
     reach = np.abs(weight).reshape(len(weight), -1).max(1)
     scale = reach.clip(min=_LEAST_REACH) / _LARGEST_WEIGHT
-    integers = (weight.T / scale).round().astype(np.int8)  # the output channels are now last
-    axis = 0 if layer.op_type == "Conv" else 1
-    operands = [integers.T if axis == 0 else integers, scale, np.zeros(len(scale), np.int8)]
-    restored = _before(layer, "DequantizeLinear", operands, axis=axis)
-    if layer.op_type != "Gemm":
-        layer.replace_input_with(1, restored)
-        return layer
-    result = product = _before(layer, "MatMul", [layer.inputs[0], restored])
-    if bias := layer.inputs[2:]:
-        result = _before(layer, "Add", [product, *bias])
-    layer.outputs[0].replace_all_uses_with(result)
-    return product.producer()
+    integers = (weight.T / scale).round().astype(np.int8).T
+    axis = 0
+    if layer.op_type == "MatMul":  # it has no setting that transposes the weights
+        integers, axis = integers.T, 1
+    operands = [integers, scale, np.zeros(len(scale), np.int8)]
+    layer.replace_input_with(1, _before(layer, "DequantizeLinear", operands, axis=axis))
 
 
 def _with_norm_folded(conv: Any, weight: np.ndarray) -> np.ndarray:
@@ -132,33 +120,41 @@ def _with_norm_folded(conv: Any, weight: np.ndarray) -> np.ndarray:
     return weight * gain[:, None, None, None]
 
 
-def _reaches(
+def _steps(
     model: ir.Model, activations: list[Any], feeds: Iterable[dict[str, np.ndarray]]
-) -> dict[ir.Value, float]:
-    """The largest magnitude of each, which the graph itself works out, to bound the memory."""
+) -> dict[Any, float]:
+    """What one unit of int8 stands for in each. The graph itself finds their largest values."""
     graph, outputs = model.graph, list(model.graph.outputs)
     probes = []
     for value in activations:
-        magnitudes = ir.node("Abs", [value])
+        # What a ReLU will cut off needs no room.
+        is_cut = all(user.op_type == "Relu" for user in value.consumers())
+        magnitudes = ir.node("Relu" if is_cut else "Abs", [value])
         probes += [magnitudes, ir.node("ReduceMax", magnitudes.outputs, {"keepdims": 0})]
-        value.producer().append(probes[-2:])
+    graph.extend(probes)
     graph.outputs[:] = [probe.outputs[0] for probe in probes[1::2]]
     passes.NameFixPass()(model)
     session = open_session(ir.to_proto(model).SerializeToString())
     graph.outputs[:] = outputs
     graph.remove(probes, safe=True)
-    largest = np.max([session.run(None, feed) for feed in feeds], 0)
-    return dict(zip(activations, largest, strict=True))
+    reaches = np.max([session.run(None, feed) for feed in feeds], 0).clip(min=_LEAST_REACH)
+    return dict(zip(activations, reaches / _LARGEST_ACTIVATION, strict=True))
 
 
-def _round(value: Any, uses: list[Any], step: float) -> None:
-    settings = [np.float32(step), np.int8(0)]
-    users = {use.node for use in uses}
-    following = next(node for node in value.producer().graph if node in users)
-    integers = _before(following, "QuantizeLinear", [value, *settings])
-    restored = _before(following, "DequantizeLinear", [integers, *settings])
+def _round_result(result: Any, step: float) -> None:
+    uses, users = list(result.uses()), set(result.consumers())
+    first = next(node for node in result.producer().graph if node in users)
+    rounded = _rounded(first, result, step)
+    if len(uses) > 1:  # this changes no value, but gives the rounding a single user
+        rounded = _before(first, "Max", [rounded, np.finfo(np.float32).min])
     for node, position in uses:
-        node.replace_input_with(position, restored)
+        node.replace_input_with(position, rounded)
+
+
+def _rounded(user: ir.Node, value: Any, step: float) -> ir.Value:
+    settings = [np.float32(step), np.int8(0)]
+    integers = _before(user, "QuantizeLinear", [value, *settings])
+    return _before(user, "DequantizeLinear", [integers, *settings])
 
 
 def _before(node: ir.Node, operator: str, operands: list[Any], **attributes: Any) -> ir.Value:

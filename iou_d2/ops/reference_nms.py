@@ -14,6 +14,7 @@ from .tensors import in_chunks, iou, widest_float
 _CHUNK = 1024
 # An IoU that torchvision found above the threshold may round to this much less here.
 _IOU_ROUNDING = 1e-6
+_LOWEST_KEY = -100.0  # a logit below this is a probability of 0 in float32, or nearly
 _NO_LIMIT = torch.iinfo(torch.int32).max
 
 
@@ -28,11 +29,18 @@ def reference_nms(
     reach = F.pad(apart.abs().flatten(), (0, 1)).max()
     apart = apart + groups[:, None] * (2 * reach + 1)
     if torch.compiler.is_exporting():
-        return greedy_nms(apart, keys, threshold, _NO_LIMIT if limit is None else limit)
+        return greedy_nms(apart, _made_positive(keys), threshold, _NO_LIMIT if limit is None else limit)
     # Distinct scores leave torchvision no tie to break.
     order = keys.argsort(descending=True, stable=True)
     ranks = torch.ones_like(apart[:, 0]).cumsum(0)
     return order[torchvision.ops.nms(apart[order], 1 / ranks, threshold)[:limit]]
+
+
+def _made_positive(keys: Tensor) -> Tensor:
+    """In the same order. OpenCV's NMS drops all other boxes, such as an RPN's doubtful ones."""
+    keys = keys.clamp(min=_LOWEST_KEY)
+    lowest = F.pad(keys, (0, 1), value=1).min()
+    return keys.where(lowest > 0, keys + (1 - lowest))
 
 
 def reference_nms_leaders(boxes: Tensor, keys: Tensor, groups: Tensor, threshold: float) -> Tensor:

@@ -2,6 +2,7 @@
 
 import logging
 
+import cv2
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -53,6 +54,14 @@ def test_the_earlier_box_wins_a_tie_at_any_score(content, runtime):
     boxes = np.float32([[0, 0, 9, 9], [50, 50, 59, 59]] * 20)
     feed = {"image": np.zeros((4, 4, 3), "f"), "boxes": boxes, "scores": np.full(40, -3, "f")}
     assert open_model(content, runtime)(**feed)["kept"].tolist() == [0, 1]
+
+
+def test_opencv_keeps_boxes_with_negative_scores(content):
+    net = cv2.dnn.readNetFromONNX(np.frombuffer(content, np.uint8))
+    net.setInput(np.zeros((40, 40, 3), "f"), "image")
+    net.setInput(np.float32([[0, 0, 9, 9], [50, 50, 59, 59], [0, 0, 9, 8]]), "boxes")
+    net.setInput(np.float32([-4, 2, -3]), "scores")
+    assert net.forward("kept").ravel().tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("size", [(403, 301), (41, 50), (900, 70), (96, 120), (1, 1), (2000, 1500)])
