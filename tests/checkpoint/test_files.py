@@ -15,7 +15,7 @@ from iou_d2.errors import UserError
 
 def test_checkpoints_carry_a_version_and_their_classes(base_run):
     content = torch.load(base_run / "model_final.pth", weights_only=True)
-    assert content["format_version"] == 1
+    assert content["format_version"] == 2
     assert content["classes"] == [
         {"id": k, "name": x} for k, x in enumerate(["ellipse", "rectangle", "triangle"], 1)
     ]

@@ -35,7 +35,7 @@ FC1 = "roi_heads.box_head.fc1.weight"
             [],
             "balance.x: not in the model",
         ),
-        (lambda c: c.update(format_version=2), [], "newer iou_d2"),
+        (lambda c: c.update(format_version=99), [], "newer iou_d2"),
         (lambda c: None, ["--methods", "iou_nms"], "iou_branch.head.iou_pred.weight: missing"),
         (lambda c: None, ["--methods", "prroi_pool"], "ROIAlignV2 in training, PrRoIPool now"),
         (lambda c: None, ["model.input_format=BGR"], "RGB in training, BGR now"),

@@ -1,3 +1,6 @@
+import pytest
+from detectron2.layers import wrappers
+
 from iou_d2.cli.main import main
 from tests.support import runs
 
@@ -9,6 +12,10 @@ assert "timm" in sys.modules and "torch._dynamo" not in sys.modules
 """
 
 
+@pytest.mark.skipif(
+    hasattr(wrappers, "disable_torch_compiler"),
+    reason="this Detectron2 imports the compiler itself",
+)
 def test_predict_finds_the_same_without_importing_the_compiler(zoom_run, shapes, tmp_path):
     command = ["predict", str(zoom_run), str(shapes / "val_0001.png"), "--output"]
     process = runs.start("-c", SCRIPT, *command, tmp_path / "quick")
