@@ -29,7 +29,8 @@ def reference_nms(
     reach = F.pad(apart.abs().flatten(), (0, 1)).max()
     apart = apart + groups[:, None] * (2 * reach + 1)
     if torch.compiler.is_exporting():
-        return greedy_nms(apart, _made_positive(keys), threshold, _NO_LIMIT if limit is None else limit)
+        limit = _NO_LIMIT if limit is None else limit
+        return greedy_nms(apart, _made_positive(keys), threshold, limit)
     # Distinct scores leave torchvision no tie to break.
     order = keys.argsort(descending=True, stable=True)
     ranks = torch.ones_like(apart[:, 0]).cumsum(0)
