@@ -7,6 +7,7 @@ it was found.
 
 import multiprocessing
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -112,12 +113,21 @@ def _with_a_scorer() -> Iterator[None]:
         scorers["COCOeval_opt"] = scorers["COCOeval"]
 
 
+@contextmanager
+def _without_notice(message: str) -> Iterator[None]:
+    """PyTorch addresses it to Detectron2's maintainers, and a user can do nothing about it."""
+    warnings.filterwarnings("ignore", message)
+    yield
+
+
 _NEEDS: dict[str, Callable[[], AbstractContextManager]] = {
     "fvcore.nn.focal_loss": _with_jit_script,
     "detectron2.modeling.box_regression": _with_jit_script,
     "detectron2.model_zoo.model_zoo": _with_pkg_resources,
     "detectron2.layers": _with_compiled_module,
     "detectron2.evaluation.fast_eval_api": _with_a_scorer,
+    "detectron2.modeling.anchor_generator": partial(_without_notice, "torch.meshgrid"),
+    "detectron2.utils.comm": partial(_without_notice, "TypedStorage is deprecated"),
 }
 
 

@@ -86,3 +86,13 @@ def test_pytorch_stays_as_it_was_and_a_missing_operator_is_named():
             sys.modules["detectron2._C"].modulated_deform_conv_forward()  # as a GPU does
     """
     run_script(script)
+
+
+def test_a_script_hears_no_notice_that_is_meant_for_detectron2():
+    script = """
+        import torch
+        from detectron2.modeling.anchor_generator import DefaultAnchorGenerator
+        anchors = DefaultAnchorGenerator(sizes=[8], aspect_ratios=[1], strides=[4])
+        print(len(anchors([torch.zeros(1, 1, 2, 3)])[0]))
+    """
+    assert run_script(script) == "6\n"

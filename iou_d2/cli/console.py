@@ -78,6 +78,3 @@ def _set_up_messages() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     # DDP tells layouts of a 1x1 kernel apart, though they are the same in memory.
     warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
-    # Notices that PyTorch addresses to Detectron2's maintainers.
-    warnings.filterwarnings("ignore", "torch.meshgrid")
-    warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="detectron2")
