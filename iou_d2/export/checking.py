@@ -1,6 +1,8 @@
 """Compares an exported model's results with PyTorch's."""
 
 import logging
+import sys
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +12,7 @@ from detectron2.structures import Instances
 from torch import Tensor
 
 from ..errors import UserError
+from ..inference import TrainedModel
 from ..inference.refiner import ArrayInterface
 from ..modeling import BoxRefiner
 from ..modeling.boxes import class_iou
@@ -70,7 +73,7 @@ def check(
             wanted = run.refine(bgr, feed["given_boxes"], feed["classes"]).pred_boxes.tensor
             agreements.append((got["boxes"] - wanted).abs().amax(1) < _MOST_REFINER_ERROR)
         else:
-            (output,) = run.trained([run.prepare(bgr)])
+            (output,) = _without_tiles(run.trained)([run.prepare(bgr)])
             agreements += _matched(got, output["instances"], tolerance)
     agreed = torch.cat(agreements)
     if not len(agreed):
@@ -81,9 +84,19 @@ def check(
     share = agreed.float().mean().item()
     if share < tolerance.least_share:
         raise UserError(
-            f"the export gives only {share:.0%} of PyTorch's boxes, so it was not written"
+            f"the export gives only {share:.0%} of PyTorch's boxes, so it was not written. "
+            "If the images are very dense, raise train.max_detections with --set."
         )
     logger.info(f"On {len(images)} images, {share:.0%} of the boxes are the same as in PyTorch")
+
+
+def _without_tiles(trained: TrainedModel) -> TrainedModel:
+    """As the graph looks at an image. Each tile would have proposals of its own."""
+    settings = trained.settings
+    if settings.scales is None:
+        return trained
+    whole = replace(settings.scales, tile=sys.maxsize)
+    return TrainedModel(trained.model, replace(settings, scales=whole))
 
 
 def _matched(got: dict[str, Tensor], wanted: Instances, tolerance: Tolerance) -> list[Tensor]:
