@@ -17,7 +17,7 @@ from iou_d2.engine.builders import read_data
 from iou_d2.files import write_json
 
 from .harness import in_new_process, resident, show
-from .trained import WITHOUT_ZOOM, stock_predict, stock_twin, trained_run
+from .trained import WITHOUT_ZOOM, stock_predict, stock_copy, trained_run
 
 COUNTS = (4, 60)
 
@@ -40,7 +40,7 @@ def _command(*arguments: object) -> list[float]:
 def _stock_loop(run: Path, files: list[str]) -> tuple[float, float]:
     warnings.simplefilter("ignore")
     predictor = Predictor(run, overrides=WITHOUT_ZOOM)
-    stock, start = stock_twin(predictor), time.perf_counter()
+    stock, start = stock_copy(predictor), time.perf_counter()
     for file in files:
         output = stock_predict(stock, predictor, read_image(file, "BGR").copy())
         instances_to_coco_json(output["instances"], 0)

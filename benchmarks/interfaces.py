@@ -20,14 +20,14 @@ from iou_d2.planning import apply_plan, classes_choice
 
 from .harness import show, speed_up, time_side_by_side
 from .stock import stock_model
-from .trained import SMALL, WITHOUT_ZOOM, stock_predict, stock_twin, trained_run, validation_images
+from .trained import SMALL, WITHOUT_ZOOM, stock_predict, stock_copy, trained_run, validation_images
 
 
 def _predicting(run: Path) -> None:
     zoomed, bare = Predictor(run), Predictor(run, overrides=WITHOUT_ZOOM)
     images = validation_images(bare, 16)
     callers = {
-        "stock": partial(stock_predict, stock_twin(bare), bare),
+        "stock": partial(stock_predict, stock_copy(bare), bare),
         "`Predictor`, no method": bare,
         "`Predictor` with zoom": zoomed,
     }

@@ -47,7 +47,7 @@ def validation_images(predictor: Predictor, count: int) -> list[np.ndarray]:
     return [read_image(x["file_name"]) for x in records[:: max(1, len(records) // count)][:count]]
 
 
-def stock_twin(predictor: Predictor) -> torch.nn.Module:
+def stock_copy(predictor: Predictor) -> torch.nn.Module:
     model = stock_model(predictor.cfg)
     model.load_state_dict(predictor.model.state_dict(), strict=False)
     return model.eval()
