@@ -17,7 +17,7 @@ from iou_d2.engine.builders import read_data
 from iou_d2.files import write_json
 
 from .harness import in_new_process, resident, show
-from .trained import WITHOUT_ZOOM, stock_predict, stock_copy, trained_run
+from .trained import WITHOUT_ZOOM, stock_copy, stock_predict, trained_run
 
 COUNTS = (4, 60)
 

@@ -20,7 +20,7 @@ from iou_d2.planning import apply_plan, classes_choice
 
 from .harness import show, speed_up, time_side_by_side
 from .stock import stock_model
-from .trained import SMALL, WITHOUT_ZOOM, stock_predict, stock_copy, trained_run, validation_images
+from .trained import SMALL, WITHOUT_ZOOM, stock_copy, stock_predict, trained_run, validation_images
 
 
 def _predicting(run: Path) -> None:
