@@ -29,6 +29,16 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Logs may name files that are not UTF-8, which parallel workers cannot send as they are."""
+    report = yield
+    report.sections = [
+        (title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections
+    ]
+    return report
+
+
 @pytest.fixture(scope="session")
 def made_once(request, tmp_path_factory):
     """Returns a folder that `make` has filled. All of xdist's workers get the same one."""
