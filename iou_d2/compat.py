@@ -114,9 +114,10 @@ def _with_a_scorer() -> Iterator[None]:
 
 
 @contextmanager
-def _without_notice(message: str) -> Iterator[None]:
-    """PyTorch addresses it to Detectron2's maintainers, and a user can do nothing about it."""
-    warnings.filterwarnings("ignore", message)
+def _without_notices() -> Iterator[None]:
+    """PyTorch addresses them to Detectron2's maintainers, and a user can do nothing about them."""
+    warnings.filterwarnings("ignore", "torch.meshgrid")
+    warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="detectron2")
     yield
 
 
@@ -126,8 +127,7 @@ _NEEDS: dict[str, Callable[[], AbstractContextManager]] = {
     "detectron2.model_zoo.model_zoo": _with_pkg_resources,
     "detectron2.layers": _with_compiled_module,
     "detectron2.evaluation.fast_eval_api": _with_a_scorer,
-    "detectron2.modeling.anchor_generator": partial(_without_notice, "torch.meshgrid"),
-    "detectron2.utils.comm": partial(_without_notice, "TypedStorage is deprecated"),
+    "detectron2.modeling.anchor_generator": _without_notices,
 }
 
 
