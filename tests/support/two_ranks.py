@@ -1,8 +1,9 @@
 """train_net.py, with every other image for each rank, and a record of what each rank ends with."""
 
 import sys
-from itertools import count
+from itertools import repeat
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from detectron2.utils import comm
@@ -23,6 +24,6 @@ def recording(trainer, start, end, train=Trainer.train):
 
 
 if __name__ == "__main__":
-    loaders._shuffled_forever = lambda size, _: (index % size for index in count())
+    patch.object(loaders, "_epochs", lambda records, *_, **__: repeat(range(len(records)))).start()
     Trainer.train = recording
     sys.exit(main(["train", *sys.argv[2:]]))
