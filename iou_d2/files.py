@@ -15,6 +15,11 @@ from .errors import UserError
 MAX_TEXT_BYTES = 2 * 2**30
 
 
+def absolute(path: Path) -> Path:
+    """Without "..", but with its links, whose names may tell the split."""
+    return Path(os.path.normpath(path.absolute()))
+
+
 def first_free(path: Path) -> Path:
     """`path` if nothing is there, or else the first free one of a.1.json, a.2.json, ..."""
     numbered = (path.with_name(f"{path.stem}.{number}{path.suffix}") for number in count(1))

@@ -13,7 +13,7 @@ import yaml
 from detectron2.config import CfgNode
 
 from ..errors import UserError
-from ..files import read_bytes
+from ..files import absolute, read_bytes
 from .trust import foreign, foreign_parts, is_timm_model, refusal, texts_in, without_resolvers
 
 SHAPE_FIELDS = ("channels", "height", "width", "stride")
@@ -81,7 +81,7 @@ def read_as_data(path: Path) -> dict[str, Any]:
 
 def merge_as_data(yacs: CfgNode, path: Path) -> None:
     """`yacs.merge_from_file`, for a file whose bases are in its folder and that names no code."""
-    folder = Path(os.path.normpath(path.absolute())).parent
+    folder = absolute(path).parent
 
     class InFolder(CfgNode):
         @classmethod

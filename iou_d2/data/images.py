@@ -82,7 +82,7 @@ def read_pixels(path: str | Path) -> np.ndarray:
     except (OSError, ValueError, SyntaxError, cv2.error) as error:
         cause = getattr(error, "strerror", None) or getattr(error, "err", error)
         raise UserError(f"cannot read {path}: {cause}") from error
-    if pixels is None and Path(path).suffix.lower() in (".heic", ".heif", ".heif"):
+    if pixels is None and Path(path).suffix.lower() in (".heic", ".heif"):
         raise UserError(f"cannot read {path}: Pillow has no reader for HEIC, so convert it to JPEG")
     if pixels is None:
         raise UserError(f"cannot read {path}: not an image, or a damaged one")

@@ -1,7 +1,6 @@
 """Finds the input files, and goes through the images that each holds."""
 
 import logging
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -22,6 +21,7 @@ from ...data.images import (
     to_bgr,
 )
 from ...errors import UserError, listing
+from ...files import absolute
 from .frames import Frame, Source
 
 logger = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def find_sources(given: list[Path]) -> list[Source]:
         )
     if not wanted:
         raise UserError(f"there are no images or videos in {', '.join(map(str, given))}")
-    paths = dict.fromkeys(Path(os.path.normpath(path.absolute())) for path in wanted)
+    paths = dict.fromkeys(absolute(path) for path in wanted)
     return [_source(path) for path in paths]
 
 

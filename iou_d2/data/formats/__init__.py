@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import UserError, listing
+from ...files import absolute
 from . import coco, labelme, voc, yolo
-from .folder import ExportFolder, absolute
+from .folder import ExportFolder
 from .labels import Labels
 from .yolo_description import find_description
 

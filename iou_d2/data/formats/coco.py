@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import UserError
-from ...files import read_json
+from ...files import absolute, read_json
 from ..checks import check_labels
 from ..conventions import is_plain
 from ..dataset import Dataset
 from ..records import Locate, id_key, is_from_label_studio, under
-from .folder import ExportFolder, absolute
+from .folder import ExportFolder
 from .given_splits import find_split_lists, note_unused_lists, splits_of_images
 from .image_index import index_of
 from .labels import Labels, json_like, text_has

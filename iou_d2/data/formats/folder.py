@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import re
 import shlex
 from collections import defaultdict
@@ -11,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ...errors import UserError, listing
+from ...files import absolute
 from ..images import is_image, walk
 from .names import as_parts
 
@@ -21,11 +21,6 @@ _PREDICTIONS = re.compile(
     r"(^|/)(runs/(detect|segment|pose|obb|track)|runs/(train|val)/exp\d*|predict-?\d*/labels)/"
 )
 _SHOWN_FILES = 3
-
-
-def absolute(path: Path) -> Path:
-    """Without "..", but with its links, whose names may tell the split."""
-    return Path(os.path.normpath(path.absolute()))
 
 
 class ExportFolder:

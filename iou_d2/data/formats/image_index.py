@@ -7,8 +7,9 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from ...errors import UserError
+from ...files import absolute
 from ..images import is_image
-from .folder import ExportFolder, absolute
+from .folder import ExportFolder
 from .names import UPLOAD_PREFIX, as_parts, folded
 
 Ending = tuple[str, ...]

@@ -8,10 +8,10 @@ from typing import Any
 import yaml
 
 from ...errors import UserError, listing
-from ...files import read_json
+from ...files import absolute, read_json
 from ..dataset import tidy_name
 from ..images import is_image
-from .folder import ExportFolder, absolute
+from .folder import ExportFolder
 from .given_splits import SplitList, listed_images
 from .image_index import index_of
 from .labels import decoded, read_lines, text_has
