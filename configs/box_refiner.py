@@ -26,6 +26,7 @@ model = L(BoxRefiner)(
             crop_size=96,
             context=0.3,
             width=48,
+            masks=False,  # train_net.py takes this from the data
         ),
         lessons=L(ZoomJitter)(boxes_per_image=4, noise=[0.02, 0.19], negative_fraction=0.2),
         min_score=0.12,

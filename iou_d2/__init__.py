@@ -9,6 +9,7 @@ compat.install()
 
 _HOMES = {
     "Predictor": ".inference.predictor",
+    "Promise": ".calibration",
     "Refiner": ".inference.refiner",
     "add_methods": ".config",
     "load_config": ".config",

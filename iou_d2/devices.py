@@ -5,6 +5,9 @@ from omegaconf import DictConfig
 
 from .errors import UserError
 
+# Images in one pass at test. So many fit any GPU that could train the model.
+TEST_BATCH = 8
+
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 

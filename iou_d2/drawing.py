@@ -1,9 +1,12 @@
-"""Pictures of boxes, on BGR arrays."""
+"""Pictures of boxes and masks, on BGR arrays."""
 
 from collections.abc import Iterable, Sequence
 
 import cv2
 import numpy as np
+
+from .masks import Patch
+from .masks.outlines import rings
 
 # BGR. The orange and blue stay apart under the common kinds of colour blindness.
 BEFORE, AFTER, TRUTH = (0, 140, 255), (255, 170, 40), (255, 255, 255)
@@ -12,6 +15,7 @@ BEFORE, AFTER, TRUTH = (0, 140, 255), (255, 170, 40), (255, 255, 255)
 _CLOSE_UP_SPAN, _LEAST_SPAN = 1.3, 8
 # Text is as high as this share of an image's longer side, but stays readable in a small one.
 _TEXT_SHARE, _LEAST_TEXT = 1 / 80, 9
+_TINT = 0.3  # of a mask's colour, through which its object stays visible
 
 
 def draw_boxes(
@@ -23,6 +27,18 @@ def draw_boxes(
         cv2.rectangle(image, (x1, y1), (x2, y2), colour, thickness, cv2.LINE_AA, shift=4)
 
 
+def draw_outline(
+    image: np.ndarray,
+    mask: Patch,
+    colour: tuple,
+    zoom: float = 1.0,
+    shift: np.ndarray | float = 0.0,
+) -> None:
+    """In place, on a copy of the mask's image that was enlarged by `zoom` and then shifted."""
+    points = [np.round(16 * (zoom * ring + shift - 0.5)).astype(np.int32) for ring in rings(mask)]
+    cv2.polylines(image, points, True, colour, 1, cv2.LINE_AA, shift=4)
+
+
 def close_up(
     image: np.ndarray,
     before: Sequence[float],
@@ -30,8 +46,12 @@ def close_up(
     truth: Sequence[float] | None = None,
     caption: str = "",
     side: int = 240,
+    masks: Sequence[Patch | None] = (),
 ) -> np.ndarray:
-    """A square around one box before and after refinement, above an ASCII caption."""
+    """A square around one box before and after refinement, above an ASCII caption.
+
+    `masks` go with the boxes, in the same order.
+    """
     shown = [before, after] if truth is None else [before, after, truth]
     boxes = np.array(shown, float).reshape(-1, 2, 2)
     low, high = boxes[:, 0].min(0), boxes[:, 1].max(0)
@@ -44,6 +64,9 @@ def close_up(
     draw_boxes(tile, zoomed[2:], TRUTH)
     draw_boxes(tile, zoomed[:1], BEFORE, 2)
     draw_boxes(tile, zoomed[1:2], AFTER, 2)
+    for mask, colour in zip(masks, (BEFORE, AFTER, TRUTH), strict=False):
+        if mask is not None:
+            draw_outline(tile, mask, colour, zoom, shift)
     return np.vstack([tile, _text_strip(side, [(caption, TRUTH)])]) if caption else tile
 
 
@@ -73,8 +96,9 @@ def labelled(
     classes: Sequence[int],
     notes: Sequence[Sequence[str]],
     names: Sequence[str],
+    masks: Sequence[Patch] = (),
 ) -> np.ndarray:
-    """A copy with boxes coloured by class, under a legend. Pillow draws: OpenCV has only ASCII.
+    """A copy with objects coloured by class, under a legend. Pillow writes: OpenCV has only ASCII.
 
     Each box gets as many of its `notes` as fit its width, so that text never hides its neighbours.
     """
@@ -83,9 +107,14 @@ def labelled(
 
     size = max(_LEAST_TEXT, round(max(image.shape) * _TEXT_SHARE))
     font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), size)
+    colours = {k: tuple(round(255 * x) for x in colormaps["tab10"](k % 10)[2::-1]) for k in classes}
+    image = image.copy()
+    for mask, label in zip(masks, classes, strict=False):
+        part = image[mask.region]
+        part[mask.pixels] = (1 - _TINT) * part[mask.pixels] + _TINT * np.array(colours[label])
+        draw_outline(image, mask, colours[label])
     canvas = Image.fromarray(image)
     pen = ImageDraw.Draw(canvas)
-    colours = {k: tuple(round(255 * x) for x in colormaps["tab10"](k % 10)[2::-1]) for k in classes}
 
     def write(corner: tuple[float, float], text: str, label: int) -> float:
         area = pen.textbbox(corner, text, font)

@@ -9,6 +9,7 @@ train = {
     # What `RandomSymmetry` and zoom may do: "auto" measures it, or else a list of "mirror",
     # "upside_down" and "quarter_turn".
     "symmetries": "auto",
+    "masks": "auto",  # whether zoom has masks: "auto" learns them if the labels have any
     "max_detections": None,  # raises the model's limits to allow so many in an image
     "backbone": None,  # a timm model in place of the config's own, such as convnext_atto.d2_in1k
     "ema": False,  # True or a decay: tests and saves a moving average of the weights

@@ -7,12 +7,13 @@ import numpy as np
 import pycocotools.mask as rle
 
 from ..data.dataset import Dataset, class_names
-from ..evaluation.scoring import score
+from ..evaluation.scoring import resampled_aps, score
 
 CAUSES = ("loose boxes", "wrong classes", "false alarms", "misses")
 # A detection finds an object from the first IoU on, and is a loose try at it from the second.
 _FOUND, _NEAR = 0.5, 0.1
 _MOST_CLASSES = 20  # in the confusion matrix
+_RESAMPLES = 200
 
 
 @dataclass
@@ -58,17 +59,56 @@ def judge(record: dict, results: list[dict]) -> list[Judged]:
 
 class Diagnosis:
     def __init__(self, dataset: Dataset, results: list[list[dict]]) -> None:
-        self.dataset, self.ap = dataset, score(dataset, results).summary()["AP"]
+        self.dataset, self.results = dataset, results
+        self.ap = score(dataset, results).summary()["AP"]
         self.judged = [judge(*pair) for pair in zip(dataset.records, results, strict=True)]
-        scores = np.array([judged.result["score"] for image in self.judged for judged in image])
-        hits = np.array([not judged.fault for image in self.judged for judged in image], bool)
-        order = np.argsort(-scores, kind="stable")
-        self.scores, found = scores[order], hits[order].cumsum()
-        self.precision = found / np.arange(1, len(found) + 1)
-        self.recall = found / len(dataset.objects())
-        f1 = 2 * found / (np.arange(1, len(found) + 1) + len(dataset.objects()))
+        rows = [
+            (judged.result["score"], not judged.fault, image)
+            for image, own in enumerate(self.judged)
+            for judged in own
+        ]
+        scores, hits, images = np.reshape(sorted(rows, key=lambda row: -row[0]), (-1, 3)).T
+        self.scores, self._hits, self._images = scores, hits, images.astype(int)
+        self._objects = np.array(
+            [
+                sum(not item["iscrowd"] for item in record["annotations"])
+                for record in dataset.records
+            ]
+        )
+        self.threshold = self._best_threshold(np.ones(len(dataset)))
+
+    def _best_threshold(self, times: np.ndarray) -> float:
+        """By F1, with each image counted so many `times`."""
+        if not len(self.scores):
+            return 0.0
+        weights = times[self._images]
+        f1 = (weights * self._hits).cumsum() / (weights.cumsum() + times @ self._objects)
         # Rounded down, so that the detection at the best point still passes.
-        self.threshold = np.floor(100 * self.scores[f1.argmax()]).item() / 100 if len(f1) else 0.0
+        return np.floor(100 * self.scores[f1.argmax()]).item() / 100
+
+    def _at(self, threshold: float, times: np.ndarray) -> tuple[float, float]:
+        """The precision and the recall, in percent."""
+        weights = times[self._images] * (self.scores >= threshold)
+        found = 100 * float(weights @ self._hits)
+        return found / max(weights.sum(), 1), found / (times @ self._objects)
+
+    def intervals(self) -> dict[str, list[float]]:
+        """The middle nine tenths of each figure, over images that are drawn with replacement."""
+        count = len(self.dataset)
+        draws = np.random.default_rng(0).multinomial(count, [1 / count] * count, _RESAMPLES)
+        draws = draws[draws @ self._objects > 0]
+        precisions, recalls = zip(
+            *(self._at(self.threshold, times) for times in draws), strict=True
+        )
+        figures: dict[str, Any] = {
+            "AP": resampled_aps(self.dataset, self.results, draws),
+            "threshold": list(map(self._best_threshold, draws)),
+            "precision": precisions,
+            "recall": recalls,
+        }
+        return {
+            name: np.quantile(values, [0.05, 0.95]).tolist() for name, values in figures.items()
+        }
 
     def ap_lost(self) -> dict[str, float]:
         """What each cause gives back when they are mended in turn. With the AP, they make 100."""
@@ -131,13 +171,12 @@ class Diagnosis:
 
     def summary(self) -> dict[str, Any]:
         grid = np.arange(1, 20) / 20
-        last = np.searchsorted(-self.scores, -np.append(grid, self.threshold), "right") - 1
-        precision, recall = (
-            np.where(last < 0, 0, 100 * np.append(curve, 0)[last]).tolist()
-            for curve in (self.precision, self.recall)
-        )
+        once = np.ones(len(self.dataset))
+        points = (self._at(threshold, once) for threshold in [*grid, self.threshold])
+        precision, recall = map(list, zip(*points, strict=True))
         return {
             "ap_lost": self.ap_lost(),
+            "intervals": self.intervals(),
             "suggested": {
                 "threshold": self.threshold,
                 "precision": precision.pop(),

@@ -3,18 +3,18 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-import pycocotools.mask as rle
 from tqdm import tqdm
 
+from ..calibration.held_out import FOUND, same_class_ious
 from ..data.dataset import Dataset, class_names
 from ..data.loaders import TestLoader
 from ..evaluation.evaluator import to_results
 from ..evaluation.scoring import score
 from ..inference import TrainedModel
+from ..masks import Segmentation
 from ..modeling import Suppression, views
 
 THIS_MODEL = "this model"
-_FOUND = 0.5  # the IoU from which a detection is of an object
 _MAX_POINTS = 2000  # in a scatter plot
 
 
@@ -26,6 +26,7 @@ class Example(NamedTuple):
     after: list[float]
     truth: list[float]
     ious: tuple[float, float]
+    masks: list[Segmentation | None]  # in the boxes' order
 
 
 class Localisation:
@@ -71,7 +72,7 @@ class Localisation:
             rows += [
                 (true_iou, result["score"], result["pred_iou"])
                 for result, true_iou in zip(judged, true_ious, strict=True)
-                if true_iou >= _FOUND
+                if true_iou >= FOUND
             ]
         return {"confidence": confidence_figure(np.array(rows))} if len(rows) > 2 else {}
 
@@ -86,11 +87,16 @@ class Localisation:
                 continue
             target = record["annotations"][rng.integers(len(record["annotations"]))]
             ious = [_overlaps(results, [target])[:, 0] for results in sides]
-            if all((values > _FOUND).any() for values in ious):
-                first, second = (int(np.argmax(values > _FOUND)) for values in ious)
-                old, new, truth = map(_corners, (sides[0][first], sides[1][second], target))
+            if all((values > FOUND).any() for values in ious):
+                first, second = (int(np.argmax(values > FOUND)) for values in ious)
+                shown = sides[0][first], sides[1][second], target
+                old, new, truth = map(_corners, shown)
                 change = float(ious[0][first]), float(ious[1][second])
-                examples.append(Example(record["file_name"], old, new, truth, change))
+                masks = [
+                    item.get("segmentation") if "segmentation" in shown[1] else None
+                    for item in shown
+                ]
+                examples.append(Example(record["file_name"], old, new, truth, change, masks))
         return examples
 
 
@@ -124,12 +130,7 @@ def _simpler_forms(trained: TrainedModel) -> dict[str, TrainedModel]:
 
 def _overlaps(results: list[dict], objects: list[dict]) -> np.ndarray:
     """[results, objects] IoUs, and 0 for another class or a crowd."""
-    if not (results and objects):
-        return np.zeros((len(results), len(objects)))
-    boxes = [[item["bbox"] for item in items] for items in (results, objects)]
-    labels = [-1 if item["iscrowd"] else item["category_id"] for item in objects]
-    same = np.equal.outer([result["category_id"] for result in results], labels)
-    return rle.iou(*boxes, [0] * len(objects)) * same
+    return same_class_ious(results, objects) * [not item["iscrowd"] for item in objects]
 
 
 def _corners(item: dict) -> list[float]:

@@ -16,17 +16,19 @@ from .. import page
 from ..data.dataset import Dataset
 from ..data.images import WhiteLevels, encode_image, read_image
 from ..data.loaders import TestLoader
-from ..drawing import AFTER, BEFORE, TRUTH, close_up, draw_boxes, gallery
+from ..drawing import AFTER, BEFORE, TRUTH, close_up, draw_boxes, draw_outline, gallery
 from ..engine import builders
 from ..errors import UserError, listing
 from ..evaluation.evaluator import HEADLINE
 from ..inference import TrainedModel, open_run
 from ..inference.opening import Run
 from ..lazy import build, plain
+from ..masks import Patch
 from ..outputs import Outputs
 from . import plots
 from .diagnosis import Diagnosis
 from .localisation import THIS_MODEL, Example, Localisation
+from .mask_quality import mask_quality
 from .object_sizes import size_causes
 from .paper_figures import PaperFigures
 from .verdict import progress, verdict
@@ -62,7 +64,8 @@ _FIRST_FIGURES: Figures = {
     ),
     "confidence": (
         "Confidence against true IoU",
-        "The detections that found an object. A predicted IoU should lie along the diagonal.",
+        "The detections that found an object. A predicted IoU should lie along the diagonal. "
+        "If the run was calibrated on these images, others will fit a little less well.",
         plots.confidence_clouds,
     ),
 }
@@ -139,6 +142,7 @@ def write_report(
 
     numbers = localisation.summary() | diagnosis.summary() | progress(run.folder.history())
     numbers |= {"images": len(dataset), "data": dataset.source, "weights": run.weights_file}
+    numbers |= mask_quality(diagnosis, localisation.results[THIS_MODEL])
     numbers["sizes"] = size_causes(diagnosis, run.cfg, trained.settings.scales)
     if paper_figures:
         numbers |= paper_figures.measure(build(run.cfg, "dataloader.test.mapper"), dataset)
@@ -179,16 +183,11 @@ def examples_picture(
     ordered = sorted(examples, key=lambda example: example.ious[0] - example.ious[1])
     count = min(count, len(ordered))
     shown = [ordered[int((k + 0.5) * len(ordered) / count)] for k in range(count)]
-    tiles = [
-        close_up(
-            read_image(file_name, levels),
-            before,
-            after,
-            truth,
-            "IoU {:.2f} to {:.2f}".format(*ious),
-        )
-        for file_name, before, after, truth, ious in shown
-    ]
+    tiles = []
+    for file_name, before, after, truth, ious, shapes in shown:
+        image, caption = read_image(file_name, levels), "IoU {:.2f} to {:.2f}".format(*ious)
+        masks = [Patch.of(shape, image.shape[:2]) if shape else None for shape in shapes]
+        tiles.append(close_up(image, before, after, truth, caption, masks=masks))
     return gallery(tiles, with_truth=True)
 
 
@@ -208,6 +207,10 @@ def _worst_images(diagnosis: Diagnosis, levels: WhiteLevels | None) -> list[str]
         ]
         for (x, y, width, height), colour in drawn:
             draw_boxes(picture, [[scale * v for v in (x, y, x + width, y + height)]], colour)
+        for judged in diagnosis.kept(index):
+            if shape := judged.result.get("segmentation"):
+                mask = Patch.of(shape, shape["size"])
+                draw_outline(picture, mask, BEFORE if judged.fault else AFTER, scale)
         cards.append(
             page.card(encode_image(picture), f"{record['name']}\n{missed} missed, {wrong} wrong")
         )
@@ -221,6 +224,19 @@ def _figures(numbers: dict[str, Any], figures: Figures) -> str:
         if key in numbers
     )
     return page.group("figures", sections)
+
+
+def _mask_scores(metrics: dict[str, Any] | None) -> list[str]:
+    if not metrics:
+        return []
+    advice = "The second row is Boundary AP, which also compares the bands along the outlines."
+    if "area_error" in metrics:
+        advice += (
+            f" In the median, an object's area is off by {metrics['area_error']:.1f}%. With its "
+            f"sign, the median error is {metrics['area_bias']:+.1f}%."
+        )
+    rows = ([name, *(metrics[name][key] for key in HEADLINE)] for name in ("masks", "boundaries"))
+    return [page.section("Masks", advice, page.table(["", *HEADLINE], rows))]
 
 
 def _parts(
@@ -246,6 +262,7 @@ def _parts(
             f"Of {numbers['weights']}, on {numbers['images']} images of {numbers['data']}.",
             page.table(["", *HEADLINE], metrics),
         ),
+        *_mask_scores(numbers.get("mask_metrics")),
         _figures(numbers, _FIRST_FIGURES),
         page.section(
             "The worst images",

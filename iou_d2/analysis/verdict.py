@@ -13,6 +13,7 @@ from ..config.shorthands import size_at_test
 # evaluated along the way, lowered the loss by less than this share. Much of a loss never goes,
 # so it can fall by 6% with several AP still to gain.
 _AP_GAIN, _LOSS_FALL = 1.0, 0.03
+_FEWEST_IMAGES = 5  # for drawing from them to say anything about others
 
 
 def progress(history: list[dict]) -> dict[str, Any]:
@@ -45,6 +46,8 @@ def verdict(numbers: dict[str, Any], cfg: DictConfig, run: Path) -> dict[str, An
         f"At a score threshold of {point['threshold']:.2f}, it finds {point['recall']:.0f}% of the "
         f"objects, and {point['precision']:.0f}% of its detections are right.",
     ]
+    if "intervals" in numbers:
+        sentences.append(_uncertainty(numbers["intervals"], numbers["images"]))
     for kind, counts in numbers.get("sizes", {}).items():
         sentences.append(
             f"{counts['objects']} objects are too {kind} for this run's scales, at "
@@ -56,6 +59,19 @@ def verdict(numbers: dict[str, Any], cfg: DictConfig, run: Path) -> dict[str, An
         sentences.append(f"Training {state}: {numbers['convergence']}.")
     advice, words = _next_step(ranked[0], numbers, cfg, run)
     return {"sentences": [*sentences, advice], "command": shlex.join(["iou-d2", *map(str, words)])}
+
+
+def _uncertainty(intervals: dict[str, list[float]], images: int) -> str:
+    if images < _FEWEST_IMAGES:
+        return f"These figures are of only {images} images, too few even to tell their uncertainty."
+    ap, threshold, precision, recall = (
+        "{:.{digits}f} to {:.{digits}f}".format(*intervals[name], digits=digits)
+        for name, digits in (("AP", 1), ("threshold", 2), ("precision", 0), ("recall", 0))
+    )
+    return (
+        f"With {images} images, the 90% intervals are {ap} for the AP, {threshold} for the best "
+        f"threshold, {recall}% for the objects found and {precision}% for the right detections."
+    )
 
 
 def _next_step(cause: str, numbers: dict[str, Any], cfg: DictConfig, run: Path) -> tuple[str, list]:

@@ -17,6 +17,7 @@ from ..errors import UserError, listing
 from ..lazy import leaves, plain
 from ..modeling.backbone.timm import IMAGENET_STD
 from ..modeling.backbone.trunk import trunks
+from .classes import with_classes
 from .files import Weights
 
 logger = logging.getLogger(__name__)
@@ -35,10 +36,6 @@ _WIRING = re.compile(
 _OPTIONAL = re.compile(
     r"mask_head|keypoint_head|iou_branch|^zoom|cell_anchors|pixel_|num_batches|\.fc\."
 )
-_PER_CLASS = re.compile(
-    r"cls_score|box_predictor\.bbox_pred|mask_head\.predictor|iou_pred|offset_pred"
-    r"|zoom\.(class_counts|object_buckets)|class_embedding|class_head"
-)
 
 
 def wiring(cfg: DictConfig) -> dict[str, Any]:
@@ -52,7 +49,14 @@ def load_weights(
     """Raises if what `need` names is missing or does not fit. Logs what else starts afresh."""
     state = model.state_dict()
     tensors = _named_as_in(model, weights, cfg)
-    unfit = _unfit(state, tensors, weights, classes)
+    if weights.classes and class_names(weights.classes) != class_names(classes):
+        tensors = with_classes(tensors, weights.classes, state, classes)
+        new = sorted(set(class_names(classes)) - set(class_names(weights.classes)))
+        logger.info(
+            f"{len(classes) - len(new)} classes keep what {weights.source} has learnt of them"
+            + (f", and these start afresh:{listing(new)}" if new else "")
+        )
+    unfit = _unfit(state, tensors, weights)
     if all(name in unfit or name not in tensors for name in state):
         raise UserError(f"{weights.source} matches none of the model's weights")
     faults = unfit | _rewired(weights.trained_with, wiring(cfg))
@@ -101,14 +105,10 @@ def _is_needed(model: nn.Module, name: str, need: Need) -> bool:
 
 
 def _unfit(
-    state: dict[str, Tensor],
-    tensors: dict[str, Tensor],
-    weights: Weights,
-    classes: Sequence[Category],
+    state: dict[str, Tensor], tensors: dict[str, Tensor], weights: Weights
 ) -> dict[str, str]:
     """Why each of the model's tensors that cannot be taken from `tensors` cannot."""
     causes = {}
-    other_classes = weights.classes and class_names(weights.classes) != class_names(classes)
     for name, ours in state.items():
         if (given := tensors.get(name)) is None:
             # Caffe2's norms come with their statistics folded in, which the defaults express.
@@ -116,8 +116,6 @@ def _unfit(
                 causes[name] = "missing"
         elif given.shape != ours.shape:
             causes[name] = f"{list(given.shape)} in the file, {list(ours.shape)} in the model"
-        elif other_classes and _PER_CLASS.search(name):
-            causes[name] = "trained for other classes"
         elif not given.isfinite().all():
             causes[name] = "not finite"
     return causes

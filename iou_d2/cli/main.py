@@ -4,13 +4,14 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import audit, compare, demo, export, predict, refine, report, train
+from . import audit, calibrate, compare, demo, export, predict, refine, report, train
 from .console import guarded
 from .startup import import_for_prediction
 
 COMMANDS = {
     "train": train,
     "predict": predict,
+    "calibrate": calibrate,
     "refine": refine,
     "audit": audit,
     "report": report,
@@ -22,7 +23,7 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
-    summaries = "\n".join(f"  {name:<9}{module.__doc__}" for name, module in COMMANDS.items())
+    summaries = "\n".join(f"  {name:<11}{module.__doc__}" for name, module in COMMANDS.items())
     chooser = argparse.ArgumentParser(
         "iou-d2",
         usage="iou-d2 COMMAND [--help] ...",

@@ -1,11 +1,17 @@
-"""Detects objects in images, videos and folders, and writes COCO results."""
+"""Detects objects in images and videos, and writes results, measurements or labels."""
 
 import argparse
+import math
 from pathlib import Path
 
-from .run_arguments import add_run_arguments, add_threshold_argument, run_options
-
-_PICTURE_THRESH = 0.5  # more likely right than wrong
+from ..errors import UserError
+from .run_arguments import (
+    add_promise_arguments,
+    add_run_arguments,
+    add_threshold_argument,
+    promise_of,
+    run_options,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,20 +26,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--picture-thresh",
         type=float,
         metavar="X",
-        help=f"the least score drawn (default: --score-thresh, or {_PICTURE_THRESH})",
+        help="the least score drawn, measured or reviewed (default: --score-thresh, or 0.5)",
     )
+    add("--measure", action="store_true", help="also write each mask's size, to a CSV file")
+    add("--pixel-size", type=float, metavar="X", help="a pixel's side, in --unit")
+    add("--unit", metavar="NAME", help="such as mm")
+    add(
+        "--labels",
+        choices=["coco", "yolo", "voc", "labelme"],
+        help="also write labels, into DIR/accepted and DIR/review",
+    )
+    add_promise_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..commands.predict import find_sources, predict
+    from ..commands.predict import Unit, Wanted, find_sources, predict
     from ..inference.predictor import Predictor
     from ..outputs import owning
 
+    has_unit = args.pixel_size is not None or args.unit
+    if has_unit and not (args.unit and 0 < (args.pixel_size or 0) < math.inf):
+        raise UserError("--pixel-size must be positive, and it and --unit need each other")
+    unit = Unit(args.unit, args.pixel_size) if has_unit else Unit()
+    wanted = Wanted(
+        shown_thresh=args.score_thresh if args.picture_thresh is None else args.picture_thresh,
+        pictures=args.pictures,
+        yolo=args.yolo,
+        measurements=unit if args.measure or has_unit else None,
+        labels=args.labels,
+        promise=promise_of(args),
+    )
     sources = find_sources(args.images)
     predictor = Predictor(args.run_dir, score_thresh=args.score_thresh, **run_options(args))
-    picture_thresh = None
-    if args.pictures:
-        choices = args.picture_thresh, args.score_thresh, _PICTURE_THRESH
-        picture_thresh = next(choice for choice in choices if choice is not None)
     with owning(args.output):
-        predict(predictor, sources, args.output, picture_thresh, args.yolo)
+        predict(predictor, sources, args.output, wanted)

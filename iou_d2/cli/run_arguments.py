@@ -6,6 +6,12 @@ from typing import Any
 
 from .console import import_all
 
+_PROMISE = {
+    "precision": "the share of them that must be right (default: 0.95)",
+    "iou": "the IoU from which a box of the right class is right (default: 0.8)",
+    "confidence": "how sure that must be, or 0 for a best guess (default: 0.9)",
+}
+
 
 def add_import_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -54,6 +60,20 @@ def add_threshold_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--score-thresh", type=float, metavar="X", help="the least score kept (default: the run's)"
     )
+
+
+def add_promise_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("which boxes to accept").add_argument
+    for name, meaning in _PROMISE.items():
+        add(f"--{name}", type=float, metavar="X", help=meaning)
+
+
+def promise_of(args: argparse.Namespace) -> Any:
+    """None if no part of one was typed."""
+    from ..calibration import Promise
+
+    typed = {name: value for name in _PROMISE if (value := getattr(args, name)) is not None}
+    return Promise(**typed) if typed else None
 
 
 def run_options(args: argparse.Namespace) -> dict[str, Any]:

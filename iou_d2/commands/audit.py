@@ -55,7 +55,7 @@ def audit(
 
     flagged = [move for move in moves if move.is_flagged(flag_above)]
     for move in flagged:
-        move.entry.move_to(sized(move.after))
+        move.apply()
         if "pred_iou" in move.entry.fields:  # as `refine` left it, for the old box
             move.entry.fields["pred_iou"] = round(move.pred_iou, 4)
     for name, content in boxes.files().items():
@@ -75,7 +75,7 @@ def audit(
     summary = f"{len(flagged)} of {total} boxes in {dataset.source} look loose."
     if total > len(moves):
         summary += (
-            f" {total - len(moves)} could not be judged: crowds, polygons, rotated or thin "
+            f" {total - len(moves)} could not be judged: crowds, rotated or thin "
             "boxes, and classes that too few of the images have."
         )
     outputs.write(report, _page(summary, moves[:shown], len(flagged), levels), keep_earlier=False)
@@ -92,7 +92,9 @@ def _judged(
     failures: list[UserError],
 ) -> list[Move]:
     if not any(entry.movable for entry in boxes.entries()):
-        raise UserError(f"{dataset.source} has no plain boxes. Polygons and masks are not audited.")
+        raise UserError(
+            f"{dataset.source} has only crowds and rotated boxes, which are not audited"
+        )
     parts = folds(dataset, _FOLDS) if dataset.records else []
     if len(parts) < 2:
         raise UserError(
@@ -136,7 +138,8 @@ def _as_coco(dataset: Dataset) -> dict:
     for number, record in enumerate(dataset.records):
         images.append({"id": number, "file_name": str(Path(record["file_name"]).absolute())})
         for annotation in record["annotations"]:
-            fields = {name: annotation[name] for name in ("bbox", "category_id", "iscrowd")}
+            names = annotation.keys() & {"bbox", "category_id", "iscrowd", "segmentation"}
+            fields = {name: annotation[name] for name in sorted(names)}
             annotations.append({"image_id": number} | fields)
     categories = [category | {"id": number} for number, category in enumerate(dataset.categories)]
     return {"images": images, "annotations": annotations, "categories": categories}

@@ -76,8 +76,14 @@ class Refinement:
         logger.info(f"Refined {len(moves)} boxes{removed}: {self.output}")
         if left := len(entries) - len(moves) - len(duplicates):
             logger.warning(
-                f"Left {left} as they were: crowds, polygons, rotated, thin or empty boxes, and "
-                "classes that the model lacks"
+                f"Left {left} as they were: crowds, rotated, thin or empty boxes, classes that "
+                "the model lacks, and masks for which it gives no new one"
+            )
+        if not refiner.has_masks and any(entry.mask for entry in entries):
+            logger.warning("To tighten masks, train the refiner on labels that have some")
+        elif refiner.has_masks and not all(move.entry.mask_form for move in moves):
+            logger.warning(
+                "Some of the labels are in a form that cannot hold masks, and stay boxes"
             )
         if moves and listed:
             self._list_loosest(moves, refiner, listed)
@@ -100,7 +106,7 @@ class Refinement:
                 kept = set(result.given_rows.tolist())
                 duplicates += [entry for row, entry in enumerate(entries) if row not in kept]
             for row, move in moves_of(path, entries, result).items():
-                move.entry.move_to(sized(move.after))
+                move.apply(adds_mask=True)
                 move.entry.fields["pred_iou"] = round(move.pred_iou, 4)
                 if rescore:
                     move.entry.fields["score"] = result.scores[row].item()

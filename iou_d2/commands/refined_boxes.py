@@ -18,12 +18,15 @@ from ..data.mapper import as_planes
 from ..drawing import close_up
 from ..errors import UserError
 from ..inference.refiner import Refiner
+from ..masks import Patch
 from ..modeling.boxes import clip, iou
 from ..modeling.zoom.edge_agreement import edge_agreement
 
 # A box with more support than this may well be right, so it is never flagged.
 _MOST_SUPPORT = 0.1
-_FLAG_ABOVE = 0.2  # as `audit` has it by default
+FLAG_ABOVE = 0.2
+# A new mask that overlaps the given one less than this is of another object in the same box.
+_SAME_OBJECT = 0.4
 
 
 @dataclass
@@ -32,6 +35,8 @@ class Move:
 
     image: Path
     entry: Entry
+    image_size: tuple[int, int]
+    masks: tuple[Patch | None, Patch | None]  # before and after
     label: int  # the model's class
     before: list[float]
     after: list[float]
@@ -51,6 +56,17 @@ class Move:
     def is_flagged(self, above: float) -> bool:
         return self.looseness > above and (self.support or 0) < _MOST_SUPPORT
 
+    def apply(self, adds_mask: bool = False) -> None:
+        """Edits the entry. A mask that it has is always replaced.
+
+        A label's box is that of its mask. A detection gets the box that `Predictor` would give.
+        """
+        mask, box = self.masks[1], sized(self.after)
+        if mask is not None and self.entry.mask_form and (adds_mask or self.entry.mask):
+            self.entry.reshape_to(mask, self.image_size, None if self.entry.score is None else box)
+        else:
+            self.entry.move_to(box)
+
     def row(self, rank: int) -> dict:
         """What both commands' lists say of it."""
         fields = self.entry.fields
@@ -63,7 +79,7 @@ class Move:
         )
 
 
-def loosest_first(moves: Sequence[Move], flag_above: float = _FLAG_ABOVE) -> list[Move]:
+def loosest_first(moves: Sequence[Move], flag_above: float = FLAG_ABOVE) -> list[Move]:
     """The flagged ones first, and otherwise by rising support, and then by falling looseness."""
     return sorted(
         moves,
@@ -82,16 +98,24 @@ def sized(box: list[float]) -> list[float]:
 
 
 def moves_of(path: Path, entries: list[Entry], refined: Instances) -> dict[int, Move]:
-    """By their row in `refined`, the boxes that the refiner looked at."""
+    """By their row in `refined`, the boxes that the refiner looked at.
+
+    An entry that has a mask gets a move only if there is a new one of the same object.
+    """
     rows = refined.given_rows.tolist() if refined.has("given_rows") else list(range(len(entries)))
     before, after = torch.from_numpy(corners(entries)[rows]), refined.pred_boxes.tensor
     overlaps = iou(before.float(), after)
     columns = (refined.pred_classes, before, after, refined.given_ious, refined.pred_ious, overlaps)
     values = list(zip(*(column.tolist() for column in columns), strict=True))
-    return {
-        index: Move(path, entries[rows[index]], *values[index])
-        for index in refined.moved.nonzero()[:, 0].tolist()
-    }
+    size, moves = tuple(refined.image_size), {}
+    for index in refined.moved.nonzero()[:, 0].tolist():
+        entry = entries[rows[index]]
+        old = Patch.of(entry.mask, size) if entry.mask else None
+        new = refined.pred_masks.patches[index] if refined.has("pred_masks") else None
+        new = new if new is not None and new.area else None
+        if old is None or (new is not None and new.iou(old) >= _SAME_OBJECT):
+            moves[index] = Move(path, entry, size, (old, new), *values[index])
+    return moves
 
 
 def with_support(refiner: Refiner, image: np.ndarray, moves: list[Move]) -> list[Move]:
@@ -142,6 +166,8 @@ def close_ups(
     for image, own in by_image(moves, levels):
         for move in own:
             caption = texts.get(id(move), "")
-            tiles[id(move)] = close_up(image, move.before, move.after, caption=caption)
+            tiles[id(move)] = close_up(
+                image, move.before, move.after, caption=caption, masks=move.masks
+            )
         del image
     return [tiles[id(move)] for move in moves]

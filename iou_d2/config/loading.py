@@ -16,7 +16,7 @@ from ..model_zoo import get_config, get_config_file, run_config_file
 from .migrations import migrate
 from .overrides import apply_overrides, split_pairs
 from .saving import FORMAT_VERSION, is_saved_config, restore_data_sets
-from .shorthands import expand_backbone, expand_image_size
+from .shorthands import expand_backbone, expand_image_size, expand_masks
 from .stock import adopt_config, unread_keys
 from .trust import disarmed, foreign_parts, refusal
 from .yacs import add_our_keys, as_yacs, from_yacs
@@ -127,6 +127,7 @@ def _load(
     expand_backbone(cfg)
     apply_overrides(cfg, [word for word in overrides if word not in backbone])
     expand_image_size(cfg)
+    expand_masks(cfg)
     return cfg
 
 

@@ -33,7 +33,7 @@ _NEW_TARGETS = {
 
 
 def migrate(cfg: DictConfig, version: int) -> None:
-    for step in (_from_1, _from_2, _from_3)[version - 1 :]:
+    for step in (_from_1, _from_2, _from_3, _from_4)[version - 1 :]:
         step(cfg)
 
 
@@ -69,6 +69,11 @@ def _from_3(cfg: DictConfig) -> None:
             if old in node:
                 node[new] = node.pop(old)
         node._target_ = _NEW_TARGETS.get(name, node._target_)
+
+
+def _from_4(cfg: DictConfig) -> None:
+    if cfg.model.get("zoom"):
+        cfg.train.masks = False
 
 
 def yacs_resnet(*, freeze_at: int, **resnets: Any) -> ResNet:

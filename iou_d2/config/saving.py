@@ -26,7 +26,7 @@ from ..modeling.backbone.timm_weights import Origin, arguments_from, is_a_source
 from .trust import imported
 from .yaml_files import SHAPE_FIELDS
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 _PYTHON = "{}.{}".format(*sys.version_info)
 _METADATA = (

@@ -20,6 +20,12 @@ def expand_backbone(cfg: DictConfig) -> None:
         cfg.train.backbone = None
 
 
+def expand_masks(cfg: DictConfig) -> None:
+    """The plan sees to the other values."""
+    if cfg.train.masks is False and OmegaConf.select(cfg, "model.zoom.network.masks"):
+        cfg.model.zoom.network.masks = False
+
+
 def expand_image_size(cfg: DictConfig) -> None:
     """The plan sees to "auto"."""
     if cfg.train.image_size not in (None, "auto"):

@@ -1,15 +1,20 @@
-"""Boxes to be moved: results or labels, which are written back as they were but for the boxes."""
+"""Boxes to be moved: results or labels, which are written back as they were but for the shapes."""
 
 import logging
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import pycocotools.mask as rle
 
 from ..errors import UserError
 from ..files import read_json
+from ..masks import Patch, Segmentation
+from ..masks.outlines import polygons
+from .checks import valid_segmentation
+from .conventions import is_outline_of, outline_of
 from .dataset import Category, Dataset
 from .formats.labels import Labels
 from .formats.names import as_parts
@@ -27,34 +32,27 @@ class Entry(NamedTuple):
     box: list[float]  # x, y, width, height
     name: str  # of its class
     score: float | None
-    movable: bool  # crowd regions, polygons and rotated boxes are not
+    movable: bool  # crowd regions and rotated boxes are not
+    mask: Segmentation | None  # unless it has none, or one that only restates the box
+    mask_form: Literal["rle", "polygons", None]  # in which its file can hold a new one
 
     def move_to(self, box: list[float]) -> None:
-        """Also renews the fields that only restate the box. A true mask and its area stay."""
-        fields, old_area = self.fields, self.box[2] * self.box[3]
-        x, y, width, height = box
-        has_mask = bool(fields.get("segmentation")) and fields["segmentation"] != [[]]
-        if has_mask and _is_outline_of(self.box, fields["segmentation"]):
-            right, bottom = round(x + width, 3), round(y + height, 3)
-            fields["segmentation"], has_mask = [[x, y, right, y, right, bottom, x, bottom]], False
+        """For an entry without a mask. Also renews the fields that only restate the box."""
+        if self.fields.get("segmentation") not in (None, [], [[]]):
+            self.fields["segmentation"] = [outline_of(box)]
+        self._set_box(box, box[2] * box[3])
+
+    def reshape_to(self, mask: Patch, size: tuple[int, int], box: list[float] | None) -> None:
+        """With the mask's area and, unless one is given, its box."""
+        lengths = mask.to_rle(size)
+        self.fields["segmentation"] = lengths if self.mask_form == "rle" else polygons(mask)
+        self._set_box(box or rle.toBbox(lengths).tolist(), mask.area)
+
+    def _set_box(self, box: list[float], area: float) -> None:
+        self.fields["bbox"] = box
         with suppress(KeyError, TypeError, ValueError):  # the area is optional, and may be text
-            area = float(fields["area"])
-            if area and (not has_mask or math.isclose(area, old_area, rel_tol=1e-4)):
-                fields["area"] = round(width * height, 3)
-        fields["bbox"] = box
-
-
-def _is_outline_of(box: list[float], segmentation: Any) -> bool:
-    """Converters give a box its own four corners for a polygon, perhaps rounded."""
-    x, y, width, height = box
-    corners = [(x, y), (x + width, y), (x + width, y + height), (x, y + height)]
-    try:
-        (polygon,) = segmentation if isinstance(segmentation[0], list) else [segmentation]
-        points = list(zip(map(float, polygon[::2]), map(float, polygon[1::2]), strict=True))
-    except (LookupError, TypeError, ValueError):
-        return False
-    is_near = [[math.dist(point, corner) < 1.5 for corner in corners] for point in points]
-    return all(map(any, is_near)) and all(map(any, zip(*is_near, strict=True))) and len(points) > 3
+            if float(self.fields["area"]):
+                self.fields["area"] = round(area, 3)
 
 
 class ImageBoxes(NamedTuple):
@@ -105,9 +103,8 @@ class BoxFile:
             fields, image, name = box.entry, box.image, box.category["name"]
             _check_agreement(fields, image.entry["file_name"], name)
             if not fields.get(REPEATED):  # such a line follows the one that it repeats
-                movable = part.can_move(fields) and not is_crowd(fields)
                 boxes = by_path.setdefault(image.path, ImageBoxes(image.path, image.header[:2], []))
-                boxes.entries.append(Entry(fields, box.bbox, name, box.score, movable))
+                boxes.entries.append(_entry(box, part))
 
         records.walk(section, rows, add)
         records.report()
@@ -125,6 +122,18 @@ class BoxFile:
 
     def files(self) -> dict[Path, bytes]:
         return {name: content for part in self.parts for name, content in part.files().items()}
+
+
+def _entry(box: Box, part: Labels) -> Entry:
+    fields, given = box.entry, box.entry.get("segmentation")
+    mask = valid_segmentation(given, box.image.header[:2]) or None
+    is_unreadable = mask is None and given not in (None, [], [[]])
+    movable = part.can_move(fields) and not (is_crowd(fields) or is_unreadable)
+    form: Any = "rle" if isinstance(given, dict) or isinstance(part.content, list) else "polygons"
+    if box.image.is_turned or not part.can_hold_mask(fields):
+        form = None
+    mask = None if is_outline_of(box.bbox, mask) else mask
+    return Entry(fields, box.bbox, box.category["name"], box.score, movable, mask, form)
 
 
 def _rows(part: Labels) -> Any:

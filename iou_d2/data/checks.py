@@ -6,10 +6,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import pycocotools.mask as rle
 from detectron2.structures import BoxMode
 
 from ..errors import UserError
+from ..masks.patches import compressed
 from .conventions import numbers
 from .dataset import Dataset
 from .records import REPEATED, Box, Locate, Records, id_key, in_id_order, is_crowd
@@ -123,7 +123,7 @@ def _annotation(box: Box, position: int) -> dict:
         "iscrowd": is_crowd(entry),
         "area": area if 0 < area < math.inf else width * height,
     }
-    if segmentation := _segmentation(entry.get("segmentation"), size):
+    if segmentation := valid_segmentation(entry.get("segmentation"), size):
         annotation["segmentation"] = segmentation
     if keypoints := numbers(entry.get("keypoints") or [], "keypoints"):
         if len(keypoints) % 3:
@@ -135,10 +135,10 @@ def _annotation(box: Box, position: int) -> dict:
     return annotation
 
 
-def _segmentation(value: Any, size: tuple[int, int]) -> Any:
+def valid_segmentation(value: Any, size: tuple[int, int]) -> Any:
     """Compressed RLE of the image's size, or the polygons that have an area; otherwise None.
 
-    Box models never need it to be valid. Training or scoring masks lists the images that lack it.
+    Box models never need it to be valid. Training and scoring masks say how many objects lack it.
     """
     try:
         if isinstance(value, dict):
@@ -146,10 +146,13 @@ def _segmentation(value: Any, size: tuple[int, int]) -> Any:
             if tuple(map(int, value["size"])) != size:
                 return None
             if isinstance(counts, str | bytes):
-                return {"counts": counts, "size": list(size)}
+                return {
+                    "counts": counts if isinstance(counts, str) else counts.decode(),
+                    "size": list(size),
+                }
             runs = [int(count) for count in counts]
             whole = sum(runs) == size[0] * size[1] and min(runs) >= 0
-            return rle.frPyObjects({"counts": runs, "size": list(size)}, *size) if whole else None
+            return compressed(runs, size) if whole else None
         shapes = value if isinstance(value[0], list) else [value]
         polygons = [shape for shape in shapes if len(shape) >= 6 and len(shape) % 2 == 0]
         return [numbers(polygon, "segmentation") for polygon in polygons]

@@ -1,8 +1,10 @@
 """Boxes in other conventions: converted where that is certain, and otherwise refused by cause."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from detectron2.structures import BoxMode
 
 from ..errors import UserError
@@ -12,6 +14,7 @@ _FAR_OUTSIDE = 0.05
 # The share of a file's boxes, and at least three, that must show another convention. The weaker
 # the sign, the more are needed.
 _SURE_SIGN_SHARE, _LIKELY_SIGN_SHARE, _WEAK_SIGN_SHARE = 0.002, 0.01, 0.2
+_CORNER_ROUNDING = 1.5  # in pixels
 
 
 def numbers(value: Any, name: str) -> list[float]:
@@ -31,6 +34,24 @@ def hull(points: list[float]) -> list[float]:
     """[x, y, x, y, ...] -> the upright [x, y, width, height] around them."""
     xs, ys = points[0::2], points[1::2]
     return [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)]
+
+
+def outline_of(box: Sequence[float]) -> list[float]:
+    """[x, y, width, height] -> the polygon of its corners."""
+    x, y, width, height = box
+    right, bottom = round(x + width, 3), round(y + height, 3)
+    return [x, y, right, y, right, bottom, x, bottom]
+
+
+def is_outline_of(box: Sequence[float], segmentation: Any) -> bool:
+    """Converters give a box its own four corners for a polygon, perhaps rounded and closed."""
+    if not (isinstance(segmentation, list) and len(segmentation) == 1):
+        return False
+    if len(polygon := segmentation[0]) not in (8, 10):
+        return False
+    points, corners = np.reshape(polygon, (-1, 1, 2)), np.reshape(outline_of(box), (4, 2))
+    is_near = np.linalg.norm(points - corners, axis=2) < _CORNER_ROUNDING
+    return bool(is_near.any(0).all() and is_near.any(1).all())
 
 
 def rotation(entry: dict) -> float:

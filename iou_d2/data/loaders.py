@@ -86,11 +86,17 @@ def mosaics_from(record: dict) -> int:
     return max(1, int(_pixels(record) / _PIXELS_A_MOSAIC))
 
 
-def _epochs(records: Sequence[dict], seed: int, for_mosaics: bool) -> Iterator[list[int]]:
+def _epochs(
+    records: Sequence[dict], seed: int, for_mosaics: bool, mask_repeats: int
+) -> Iterator[list[int]]:
+    has_masks = [
+        any("segmentation" in item for item in record.get("annotations", ())) for record in records
+    ]
+    indices = np.repeat(np.arange(len(records)), np.where(has_masks, mask_repeats, 1))
     is_background = np.array([not record.get("annotations") for record in records])
     with_objects = len(records) - is_background.sum()
     for epoch in count():
-        order = np.random.default_rng([seed, epoch]).permutation(len(records))
+        order = np.random.default_rng([seed, epoch]).permutation(indices)
         if for_mosaics and with_objects:  # other backgrounds get their turn in other epochs
             room = _MAX_BACKGROUNDS * with_objects + 1
             surplus = np.flatnonzero(is_background)
@@ -150,6 +156,7 @@ class TrainLoader:
     Args:
         sampler: an endless stream of this process's indices, as Detectron2's samplers give.
         collate_fn: finishes each batch, in the worker.
+        mask_repeats: how often an epoch has each image that has masks.
         start_iter: the step of the first batch.
 
     Attributes:
@@ -165,6 +172,7 @@ class TrainLoader:
     num_workers: int = 0
     collate_fn: Callable[[list[dict]], list[dict]] = list
     pin_memory: bool = False
+    mask_repeats: int = 1
     start_iter: int = 0
 
     def __post_init__(self) -> None:
@@ -183,7 +191,7 @@ class TrainLoader:
         weights = mosaic.weigh(records) if isinstance(mosaic, Mosaic) else None
         indices = self.sampler
         if indices is None:
-            epochs = _epochs(records, seed, for_mosaics=weights is not None)
+            epochs = _epochs(records, seed, weights is not None, self.mask_repeats)
             indices = islice(chain.from_iterable(epochs), rank, None, processes)
         if weights is not None:
             indices = (index for index in indices for _ in range(mosaics_from(records[index])))

@@ -74,7 +74,7 @@ class ImageMapper(DatasetMapper):
 
     def _from_mosaic(self, mosaic: Mosaic, record: dict) -> dict:
         inputs = {key: record[key] for key in record.keys() - {"annotations", "companions"}}
-        own = mosaic.scene(record, self._scene, is_new=True)
+        own = mosaic.scene(record, self._scene, is_new=True).pixels
         resize, *others = self.augmentations.augs
         records = [record, *record.get("companions", ())]
         scene = mosaic(records, self._scene, resize)
@@ -85,8 +85,8 @@ class ImageMapper(DatasetMapper):
         inputs["image"] = _planes(np.array(augmented.image, order="C"))
         inputs["instances"] = instances[instances.gt_boxes.nonempty()]
         if self.keep_original:
-            inputs["original_image"] = _planes(own.pixels)
-            inputs["original_instances"] = _instances(own.pixels.shape[:2], own.boxes, own.classes)
+            inputs["original_image"] = _planes(own)
+            inputs["original_instances"] = boxes_of(record.get("annotations", []), own.shape[:2])
         return inputs
 
     def _scene(self, record: dict) -> Scene:
@@ -137,7 +137,7 @@ def _instances(size: tuple[int, ...], boxes: Any, classes: Any) -> Instances:
 
 
 def boxes_of(annotations: list[dict], size: tuple[int, ...]) -> Instances:
-    """The objects' `gt_boxes`, clipped, and `gt_classes`. Crowd regions are left out."""
+    """The objects' `gt_boxes`, clipped, `gt_classes` and any `gt_segmentations`, without crowds."""
     objects = [item for item in annotations if not item.get("iscrowd")]
     boxes = torch.tensor([list(item["bbox"]) for item in objects], dtype=torch.float32).reshape(
         -1, 4
@@ -146,4 +146,6 @@ def boxes_of(annotations: list[dict], size: tuple[int, ...]) -> Instances:
         [item["bbox_mode"] == BoxMode.XYWH_ABS for item in objects], dtype=torch.bool
     )
     boxes[:, 2:] += boxes[:, :2] * sized[:, None]
-    return _instances(size, boxes, [item["category_id"] for item in objects])
+    instances = _instances(size, boxes, [item["category_id"] for item in objects])
+    instances.gt_segmentations = np.fromiter((item.get("segmentation") for item in objects), object)
+    return instances

@@ -16,14 +16,13 @@ from ..data import ImageMapper, TestLoader, load_dataset
 from ..data.dataset import Category, Dataset, class_names
 from ..data.sides import Sides
 from ..data.sources import Split, Splits, given_classes, prepared, read_splits
-from ..devices import choose_device
+from ..devices import TEST_BATCH, choose_device
 from ..errors import UserError
 from ..lazy import build, calls, plain, slots_of, target_of, timm_backbones, without_downloads
 
 logger = logging.getLogger(__name__)
 
 LOADERS: dict[Split, str] = {"train": "dataloader.train", "val": "dataloader.test"}
-_GPU_TEST_BATCH = 8  # which fits any GPU that could train the model
 
 
 def dataset_node(cfg: DictConfig, split: Split) -> DictConfig | None:
@@ -158,5 +157,5 @@ def build_loader(cfg: DictConfig, split: Split, dataset: Dataset | None) -> Any:
         loader = cfg.dataloader.test
         on_gpu = choose_device(cfg.train.device).type != "cpu"
         if on_gpu and calls(loader, TestLoader) and "batch_size" not in loader:
-            arguments["batch_size"] = _GPU_TEST_BATCH
+            arguments["batch_size"] = TEST_BATCH
     return build(cfg, LOADERS[split], **arguments)

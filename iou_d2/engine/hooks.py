@@ -17,6 +17,7 @@ from torch import distributed
 from ..checkpoint.files import Weights, read_weights, write_weights
 from ..errors import UserError
 from ..inference.model import InferenceSettings, TrainedModel
+from .calibrating import calibrate_final
 from .run_folder import RunFolder
 from .validation import Validation
 
@@ -99,7 +100,7 @@ class EvalAndCheckpoint(HookBase):
 
     def before_train(self) -> None:
         if self.trainer.iter == self.trainer.max_iter:  # it may have stopped while evaluating
-            self.evaluate(str(self.folder.final))
+            self._evaluate_final()
 
     def before_step(self) -> None:
         self.step_start = time.perf_counter()
@@ -135,7 +136,12 @@ class EvalAndCheckpoint(HookBase):
     def _finish(self, steps_done: int) -> None:
         # Saved first, so that a fault in the evaluation costs no training.
         self._save(self.folder.final, steps_done)
+        self._evaluate_final()
+
+    def _evaluate_final(self) -> None:
         self.evaluate(str(self.folder.final))
+        if self.validation and comm.is_main_process():
+            calibrate_final(self.folder, self.validation)
 
     def _averaged(self) -> AbstractContextManager:
         return self.trainer.average.applied() if self.trainer.average else nullcontext()

@@ -23,6 +23,7 @@ from ..devices import choose_device
 from ..errors import UserError
 from ..lazy import as_literal, plain, target_of
 from ..planning import Choice, Hardware, Plan, apply_plan, classes_choice, make_plan, measure
+from ..planning.masks import MASKS_KEY, REPEATS_KEY
 from ..planning.symmetries import symmetry_users
 from ..planning.symmetry_probe import Effect, probe
 from . import builders
@@ -80,6 +81,10 @@ def set_up_training(
 ) -> TrainingSetup:
     """`earlier` is the saved config of the run that is `resumed`."""
     cfg.pop("evaluated", None)
+    if (start := Path(cfg.train.init_checkpoint or "").expanduser()).name and start.is_dir():
+        apply_plan(
+            cfg, [Choice({"train.init_checkpoint": as_literal(str(RunFolder(start).final))})]
+        )
     apply_plan(cfg, [absolute_paths(cfg), _carried_over(cfg, earlier)])
     splits = builders.read_data(cfg, "train", "val", earlier=earlier_sides(cfg, bool(resumed)))
     train, val = splits.train, splits.val
@@ -149,6 +154,9 @@ def _carried_over(cfg: DictConfig, earlier: DictConfig | None) -> Choice:
         for key in symmetry_users(cfg):
             if node := OmegaConf.select(earlier, key):
                 settings[key] = OmegaConf.to_container(node)
+        for key in (MASKS_KEY, REPEATS_KEY):
+            if value := OmegaConf.select(earlier, key):
+                settings[key] = value
     return Choice(settings)
 
 

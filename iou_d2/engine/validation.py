@@ -15,9 +15,11 @@ from tqdm import tqdm
 from ..config import save_config
 from ..data.dataset import Dataset
 from ..errors import UserError, listing
+from ..evaluation import RecoveryScorer
 from ..evaluation.evaluator import HEADLINE, CocoScorer
 from ..files import write_json, write_text
 from ..inference import open_run
+from ..inference.model import has_masks
 from ..lazy import branches, build, calls, plain
 from ..planning import Choice, apply_plan
 from . import builders
@@ -31,6 +33,7 @@ class Validation:
     """A config's test loader and evaluator. `dataset` is None if the loader has its own."""
 
     def __init__(self, cfg: DictConfig, dataset: Dataset | None, model: nn.Module) -> None:
+        self.dataset = dataset
         self.source = dataset.source if dataset else "dataloader.test"
         self.fingerprint = dataset.fingerprint(with_pixels=False) if dataset else ""
         self.loader = builders.build_loader(cfg, "val", dataset)
@@ -38,23 +41,32 @@ class Validation:
         by_name = any("dataset_name" in branch for _, branch in branches(plain(node)))
         if by_name and (cfg.data.val_json or cfg.data.path):
             raise UserError("dataloader.evaluator scores a data set by name, not the one in `data`")
-        ours = {"dataset": dataset} if dataset and calls(node, CocoScorer) else {}
+        ours = (
+            {"dataset": dataset}
+            if dataset and (calls(node, CocoScorer) or calls(node, RecoveryScorer))
+            else {}
+        )
         built = build(cfg, "dataloader.evaluator", **ours)
         self.evaluator = DatasetEvaluators(built) if isinstance(built, list) else built
         if isinstance(built, CocoScorer):  # fails now rather than after a training
             heads = getattr(model, "roi_heads", None)
-            built.scorable(getattr(heads, "mask_on", False), getattr(heads, "keypoint_on", False))
+            built.scorable(has_masks(model), getattr(heads, "keypoint_on", False))
 
     def __call__(self, model: Callable, weights: str, folder: RunFolder) -> dict[str, float]:
-        """Metrics such as "bbox/AP", in the main process. `weights` names what is scored."""
+        """Also saves the results."""
+        metrics = self.metrics(model, weights)
+        if isinstance(self.evaluator, CocoScorer) and comm.is_main_process():
+            write_json(folder.results, self.evaluator.results)
+        return metrics
+
+    def metrics(self, model: Callable, weights: str) -> dict[str, float]:
+        """Such as "bbox/AP", in the main process. `weights` names what is scored."""
         logger.info(f"Scoring {weights} on {self.source}")
         self.evaluator.reset()
         quiet = not comm.is_main_process()
         for inputs in tqdm(self.loader, "Evaluating", leave=False, disable=quiet, mininterval=1):
             self.evaluator.process(inputs, model(inputs))
         results = self.evaluator.evaluate() or {}
-        if isinstance(self.evaluator, CocoScorer) and not quiet:
-            write_json(folder.results, self.evaluator.results)
         flat = flatten_results_dict(results).items()
         metrics = {name: float(value) for name, value in flat if math.isfinite(value)}
         _log(metrics)

@@ -1,5 +1,6 @@
 """COCO's metrics as a Detectron2 evaluator."""
 
+import logging
 from collections.abc import Sequence
 from itertools import chain
 
@@ -10,7 +11,10 @@ from detectron2.utils import comm
 
 from ..data.dataset import Category, Dataset, class_names
 from ..errors import UserError
+from ..masks import CroppedMasks
 from .scoring import score
+
+logger = logging.getLogger(__name__)
 
 HEADLINE = ("AP", "AP50", "AP75", "AP90")
 
@@ -18,7 +22,13 @@ HEADLINE = ("AP", "AP50", "AP75", "AP90")
 def to_results(instances: Instances) -> list[dict]:
     """COCO results without an image, whose `category_id` is still the model's class number."""
     instances = instances.to("cpu")
+    masks = instances.get_fields().get("pred_masks")
+    if isinstance(masks, CroppedMasks):  # Detectron2 would make each as large as the image
+        instances.remove("pred_masks")
     results = instances_to_coco_json(instances, None)
+    if isinstance(masks, CroppedMasks):
+        for result, patch in zip(results, masks.patches, strict=True):
+            result["segmentation"] = patch.to_rle(masks.image_size)
     if instances.has("pred_ious"):
         for result, value in zip(results, instances.pred_ious.tolist(), strict=True):
             result["pred_iou"] = value
@@ -41,6 +51,7 @@ class CocoScorer(DatasetEvaluator):
 
     Attributes:
         results: after `evaluate`, the COCO results, in the main process.
+        by_record: the same for each record, with positions among the categories for ids.
     """
 
     def __init__(
@@ -59,6 +70,7 @@ class CocoScorer(DatasetEvaluator):
 
     def reset(self) -> None:
         self.found: dict[tuple, list[dict]] = {}
+        self.by_record: list[list[dict]] = []
         self.results: list[dict] = []
 
     def process(self, inputs: list[dict], outputs: list[dict]) -> None:
@@ -69,7 +81,6 @@ class CocoScorer(DatasetEvaluator):
         """The tasks for a model with these outputs. Raises if the data does not allow one."""
         objects, tasks = self.dataset.objects(), ["bbox"]
         if masks and any("segmentation" in item for item in objects):
-            self.dataset.require("segmentation", "scoring masks")
             tasks.append("segm")
         everything = [item for record in self.dataset.records for item in record["annotations"]]
         if keypoints and all("keypoints" in item for item in everything):
@@ -86,7 +97,7 @@ class CocoScorer(DatasetEvaluator):
         if not comm.is_main_process():
             return {}
         dataset = self.dataset
-        by_record = [
+        self.by_record = by_record = [
             found.pop((record["file_name"], record["image_id"]), []) for record in dataset.records
         ]
         if found:
@@ -97,10 +108,13 @@ class CocoScorer(DatasetEvaluator):
             for result in rows
         ]
         self.results = [result for result in results if result["category_id"] is not None]
-        first = results[0] if results else {}
+        first, objects = results[0] if results else {}, dataset.objects()
+        tasks = self.scorable("segmentation" in first, "keypoints" in first)
+        if "segm" in tasks and (lacking := sum("segmentation" not in item for item in objects)):
+            logger.warning(f"segm/AP leaves out {lacking} of {len(objects)} objects without a mask")
         return {
             task: score(dataset, by_record, task, self.sigmas, self.max_dets_per_image).summary(
                 class_names(dataset.categories)
             )
-            for task in self.scorable("segmentation" in first, "keypoints" in first)
+            for task in tasks
         }

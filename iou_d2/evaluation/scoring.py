@@ -1,21 +1,29 @@
 """COCO's metrics, with the same numbers as pycocotools."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 
+import cv2
 import numpy as np
 import pycocotools.mask as rle
 from pycocotools.cocoeval import Params
 
+from ..data.conventions import outline_of
 from ..data.dataset import Dataset
+from ..masks import Patch, as_rle
 from .matching import HIT, IGNORED, MISS, PAIR, match
 
 _SIZES = {"small": "APs", "medium": "APm", "large": "APl"}
 _COCO_PEOPLE_LIMIT = 20
-_OBJECT = np.dtype([("label", "i4"), ("area", "f8"), ("crowd", "?"), ("ignored", "?")])
-_DETECTION = np.dtype([("label", "i4"), ("area", "f8"), ("score", "f8")])
+_MASK_TASKS = ("segm", "boundary")
+_BOUNDARY_WIDTH = 0.02  # of the image's diagonal, as in the paper
+_OBJECT = np.dtype(
+    [("label", "i4"), ("area", "f8"), ("crowd", "?"), ("ignored", "?"), ("image", "i4")]
+)
+_DETECTION = np.dtype([("label", "i4"), ("area", "f8"), ("score", "f8"), ("image", "i4")])
 
 
 @dataclass
@@ -52,8 +60,11 @@ def score(
     It works on positions, so the ids in the files, 0 among them, cannot affect the score. Unlike
     pycocotools, it spends nothing on the classes that an image lacks. `max_detections`, for each
     class in an image, is COCO's unless the data is too dense for that.
+
+    Beside COCO's tasks there is "boundary", for Boundary AP (Cheng et al. 2021).
     """
-    params = Params(task)
+    params = Params("segm" if task == "boundary" else task)
+    params.iouType = task
     if oks_sigmas is not None:
         params.kpt_oks_sigmas = np.array(oks_sigmas)
     limit = max_detections or _detection_limit(dataset, task)
@@ -80,6 +91,24 @@ def score(
     return Scores(params.iouThrs, ap[..., 0], by_size)
 
 
+def resampled_aps(dataset: Dataset, results: Sequence[list[dict]], draws: np.ndarray) -> np.ndarray:
+    """The box AP of each row of `draws`, which says how often to count each image."""
+    params = Params("bbox")
+    images = list(zip(dataset.records, results, strict=True))
+    objects, detections, pairs = _tabulate(images, params, dataset.detection_limit())
+    outcomes = match(pairs, len(detections), params.iouThrs, objects["ignored"], objects["crowd"])
+    by_score = np.argsort(-detections["score"], kind="stable")
+    ap = np.full((len(draws), len(dataset.categories)), np.nan)
+    for label in np.unique(objects["label"]):
+        ranked = by_score[detections["label"][by_score] == label]
+        counted = objects["image"][(objects["label"] == label) & ~objects["ignored"]]
+        for row, times in enumerate(draws):
+            if count := times[counted].sum():
+                drawn = outcomes[ranked.repeat(times[detections["image"][ranked]])].T
+                ap[row, label] = np.mean(_average_precisions(drawn, count, params.recThrs))
+    return np.nanmean(ap[~np.isnan(ap).all(1)], axis=1)
+
+
 def _detection_limit(dataset: Dataset, task: str) -> int:
     if task != "keypoints":
         return dataset.detection_limit()
@@ -101,7 +130,7 @@ def _tabulate(
     # Packed records, which grow in place and take a tenth of the memory of Python's objects.
     objects, detections, pairs = bytearray(), bytearray(), bytearray()
     num_objects = num_detections = 0
-    for record, results in images:
+    for image, (record, results) in enumerate(images):
         annotations = _by_class(record["annotations"])
         found = _by_class(sorted(results, key=itemgetter("score"), reverse=True))
         object_rows: list[tuple] = []
@@ -112,10 +141,10 @@ def _tabulate(
                 ious = _overlaps(targets, kept, record, params)
                 pairs += _close_pairs(ious, num_detections, num_objects, params).tobytes()
             for target in targets:
-                row = label, target["area"], target["iscrowd"], _is_ignored(target, task)
-                object_rows.append(row)
+                row = label, target["area"], _is_crowd(target, task), _is_ignored(target, task)
+                object_rows.append((*row, image))
             for result in kept:
-                detection_rows.append((label, _area(result, task), result["score"]))
+                detection_rows.append((label, _area(result, task), result["score"], image))
             num_objects += len(targets)
             num_detections += len(kept)
         objects += np.array(object_rows, _OBJECT).tobytes()
@@ -165,25 +194,35 @@ def _average_precisions(ranked: np.ndarray, num_objects: int, recalls: np.ndarra
     return averages
 
 
+def _is_crowd(target: dict, task: str) -> bool:
+    """Where only some objects have masks, any mask within the others' boxes may be right."""
+    return target["iscrowd"] or (task in _MASK_TASKS and not target.get("segmentation"))
+
+
 def _is_ignored(target: dict, task: str) -> bool:
-    return target["iscrowd"] or (task == "keypoints" and not any(target["keypoints"][2::3]))
+    return _is_crowd(target, task) or (task == "keypoints" and not any(target["keypoints"][2::3]))
 
 
 def _area(result: dict, task: str) -> float:
-    if task == "segm":
+    if task in _MASK_TASKS:
         return float(rle.area(result["segmentation"]))
     return result["bbox"][2] * result["bbox"][3]
 
 
 def _overlaps(targets: list[dict], results: list[dict], record: dict, params: Params) -> np.ndarray:
     """[results, targets]"""
-    crowds = [target["iscrowd"] for target in targets]
+    crowds = [_is_crowd(target, params.iouType) for target in targets]
     if params.iouType == "bbox":
         boxes = [target["bbox"] for target in targets]
         return rle.iou([result["bbox"] for result in results], boxes, crowds)
-    if params.iouType == "segm":
+    if params.iouType in _MASK_TASKS:
+        found = [result["segmentation"] for result in results]
         masks = [_mask(target, record) for target in targets]
-        return rle.iou([result["segmentation"] for result in results], masks, crowds)
+        ious = rle.iou(found, masks, crowds)
+        if params.iouType == "segm":
+            return ious
+        of_boundaries = rle.iou(list(map(_boundary, found)), list(map(_boundary, masks)), crowds)
+        return np.where(crowds, ious, np.minimum(ious, of_boundaries))
     points = np.reshape([result["keypoints"] for result in results], (len(results), -1, 3))[..., :2]
     sigmas = params.kpt_oks_sigmas
     return np.stack([_keypoint_similarity(target, points, sigmas) for target in targets], 1)
@@ -191,14 +230,16 @@ def _overlaps(targets: list[dict], results: list[dict], record: dict, params: Pa
 
 def _mask(target: dict, record: dict) -> dict:
     """Run-length encoded. A crowd region that has no mask gets its box."""
-    shape = target.get("segmentation")
-    if not shape:
-        left, top, width, height = target["bbox"]
-        right, bottom = left + width, top + height
-        shape = [[left, top, right, top, right, bottom, left, bottom]]
-    if isinstance(shape, dict):
-        return shape
-    return rle.merge(rle.frPyObjects(shape, record["height"], record["width"]))
+    shape = target.get("segmentation") or [outline_of(target["bbox"])]
+    return as_rle(shape, (record["height"], record["width"]))
+
+
+def _boundary(mask: dict) -> dict:
+    """The part of a mask that lies near its outline."""
+    size = mask["size"]
+    patch, width = Patch.of(mask, size), max(1, round(_BOUNDARY_WIDTH * math.hypot(*size)))
+    depth = cv2.distanceTransform(np.pad(patch.pixels, 1).astype(np.uint8), cv2.DIST_C, 3)
+    return patch._replace(pixels=patch.pixels & (depth[1:-1, 1:-1] <= width)).to_rle(size)
 
 
 def _keypoint_similarity(target: dict, points: np.ndarray, sigmas: np.ndarray) -> np.ndarray:

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..errors import UserError
 from ..inference import TrainedModel
 from ..inference.refiner import ArrayInterface
+from ..masks import Patch, patches_of
 from ..modeling import BoxRefiner
 from ..modeling.boxes import class_iou
 
@@ -70,8 +71,8 @@ def check(
     for (_, bgr), feed, result in zip(images, feeds, results, strict=True):
         got = dict(zip(names, map(torch.from_numpy, result), strict=True))
         if isinstance(run.model, BoxRefiner):
-            wanted = run.refine(bgr, feed["given_boxes"], feed["classes"]).pred_boxes.tensor
-            agreements.append((got["boxes"] - wanted).abs().amax(1) < _MOST_REFINER_ERROR)
+            wanted = run.refine(bgr, feed["given_boxes"], feed["classes"])
+            agreements.append(_same_moves(got, wanted, tolerance))
         else:
             (output,) = _without_tiles(run.trained)([run.prepare(bgr)])
             agreements += _matched(got, output["instances"], tolerance)
@@ -99,6 +100,33 @@ def _without_tiles(trained: TrainedModel) -> TrainedModel:
     return TrainedModel(trained.model, replace(settings, scales=whole))
 
 
+def _patches(got: dict[str, Tensor]) -> list[Patch]:
+    if "masks" in got:
+        return patches_of(got["masks"])
+    windows = got["mask_windows"]
+    sizes = (windows[:, 2:] - windows[:, :2]).clamp(min=0)
+    parts = got["mask_pixels"].split(sizes.prod(1).tolist())
+    return [
+        Patch(x, y, part.view(height, width).numpy())
+        for (x, y), (width, height), part in zip(
+            windows[:, :2].tolist(), sizes.tolist(), parts, strict=True
+        )
+    ]
+
+
+def _same_mask(ours: Patch, theirs: Patch, tolerance: Tolerance) -> bool:
+    differing = ours.area + theirs.area - 2 * ours.overlap(theirs)
+    return differing <= 2 * (1 - tolerance.least_iou) * theirs.area + _SPARE_MASK_PIXELS
+
+
+def _same_moves(got: dict[str, Tensor], wanted: Instances, tolerance: Tolerance) -> Tensor:
+    same = (got["boxes"] - wanted.pred_boxes.tensor).abs().amax(1) < _MOST_REFINER_ERROR
+    if wanted.has("pred_masks"):
+        pairs = zip(_patches(got), patches_of(wanted.pred_masks), strict=True)
+        same &= torch.tensor([_same_mask(*pair, tolerance) for pair in pairs])
+    return same
+
+
 def _matched(got: dict[str, Tensor], wanted: Instances, tolerance: Tolerance) -> list[Tensor]:
     """For each side's detections, whether the other has them too."""
     overlaps = class_iou(
@@ -108,11 +136,10 @@ def _matched(got: dict[str, Tensor], wanted: Instances, tolerance: Tolerance) ->
     same &= (got["scores"][:, None] - wanted.scores).abs() < tolerance.most_score_change
     if "ious" in got:
         same &= (got["ious"][:, None] - wanted.pred_ious).abs() < 2 * tolerance.most_score_change
-    if "masks" in got:
-        for ours, theirs in same.nonzero().tolist():
-            mask = wanted.pred_masks[theirs]
-            allowed = 2 * (1 - tolerance.least_iou) * mask.sum() + _SPARE_MASK_PIXELS
-            same[ours, theirs] = (got["masks"][ours] ^ mask).sum() <= allowed
+    if wanted.has("pred_masks"):
+        ours, theirs = _patches(got), patches_of(wanted.pred_masks)
+        for row, column in same.nonzero().tolist():
+            same[row, column] = _same_mask(ours[row], theirs[column], tolerance)
     return [
         same.any(1)[got["scores"] >= tolerance.least_score],
         same.any(0)[wanted.scores >= tolerance.least_score],

@@ -14,11 +14,13 @@ from ..errors import UserError
 from ..inference import tiling
 from ..inference.refiner import ArrayInterface
 from ..modeling.subclasses import overridden
+from ..modeling.zoom.masks import UNDRAWN
 from ..ops.tensors import on_device
 from .capturing import RESIZED
+from .masks import in_windows, pasted
 from .pixels import resized, shortest_edge_size, to_eight_bits
 
-_LISTS = ("boxes", "scores", "classes", "ious", "given_boxes", "given_ious")
+_LISTS = ("boxes", "scores", "classes", "ious", "given_boxes", "given_ious", "mask_windows")
 # Any size will do, if its sides differ and a deep backbone leaves several cells of them.
 _EXAMPLE_HEIGHT, _EXAMPLE_WIDTH = 611, 835
 _EXAMPLE_BOXES = 7
@@ -41,6 +43,7 @@ class Graph(nn.Module):
         self.axes = {name: {0: "count"} for name in _LISTS}
         self.axes["image"] = {0: "height", 1: "width"}
         self.axes["masks"] = {0: "count", 1: "height", 2: "width"}
+        self.axes["mask_pixels"] = {0: "pixels"}
 
     def pixels(self, image: Tensor) -> Tensor:
         """[H, W, 3] RGB -> the same from 0 to 255, in float32 and in the model's colour order."""
@@ -58,12 +61,12 @@ class RefinerGraph(Graph):
 
     def forward(self, image: Tensor, given_boxes: Tensor, classes: Tensor) -> dict[str, Tensor]:
         inputs = {"image": self.pixels(image).permute(2, 0, 1)}
-        moved = self.trained.model.refine(inputs, given_boxes, classes)
+        moved = self.trained.calibrated(self.trained.model.refine(inputs, given_boxes, classes))
         return {
             "boxes": moved.pred_boxes.tensor,
             "ious": moved.pred_ious,
             "given_ious": moved.given_ious,
-        }
+        } | _zoom_masks(moved)
 
 
 class DetectorGraph(Graph):
@@ -123,18 +126,9 @@ def _outputs(found: Instances) -> dict[str, Tensor]:
     if found.has("pred_ious"):
         outputs["ious"] = found.pred_ious
     if found.has("pred_masks"):
-        outputs["masks"] = _pasted(found.pred_masks[:, 0], boxes, *found.image_size)
-    return outputs
+        outputs["masks"] = pasted(found.pred_masks[:, 0], boxes, *found.image_size)
+    return outputs | _zoom_masks(found)
 
 
-def _pasted(masks: Tensor, boxes: Tensor, height: int, width: int) -> Tensor:
-    """[R, M, M] probabilities in the boxes -> [R, H, W] bool. Detectron2 would loop over them."""
-    side = masks.shape[1]
-
-    def bilinear_weights(low: Tensor, high: Tensor, length: int) -> Tensor:
-        """[R, length, M]"""
-        places = (torch.arange(length) + 0.5 - low) / (high - low) * side
-        return (1 - (places[:, :, None] - (torch.arange(side) + 0.5)).abs()).relu()
-
-    x1, y1, x2, y2 = boxes.split(1, 1)
-    return bilinear_weights(y1, y2, height) @ masks @ bilinear_weights(x1, x2, width).mT >= 0.5
+def _zoom_masks(found: Instances) -> dict[str, Tensor]:
+    return in_windows(found.get(UNDRAWN)) if found.has(UNDRAWN) else {}

@@ -12,6 +12,7 @@ from detectron2.modeling import detector_postprocess
 from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 
+from ..calibration import Calibration
 from ..data.scales import Scales
 from ..devices import autocast
 from ..modeling import views
@@ -19,11 +20,14 @@ from ..modeling.boxes import clip, extent, is_valid, rows_where
 from ..modeling.meta_arch.detector import Detector
 from ..modeling.subclasses import overridden
 from ..modeling.zoom.cropping import original_image
+from ..modeling.zoom.masks import with_masks_drawn
 from . import tiling
 
 # An image has filled its limit if detections above this score take this share of it. Removing
 # duplicates keeps the count a little below the limit itself.
 _CONFIDENT, _FULL = 0.3, 0.9
+# And only if one scores this much. An untrained model of one class gives every anchor about 0.5.
+_SURE = 0.7
 _GROWTH = 4  # of the limit, at each further try
 # Objects crowd together, so a tile gets this many times its share of an image's limit.
 _CROWDING = 2
@@ -47,6 +51,7 @@ class InferenceSettings:
     max_detections: int = 0
     kept_limits: Collection[str] = ()
     scales: Scales | None = None
+    calibration: Calibration | None = None
 
 
 class TrainedModel(nn.Module):
@@ -80,37 +85,44 @@ class TrainedModel(nn.Module):
                 detections = self._detect(self.model, batched_inputs)
             else:
                 outputs = self.model(batched_inputs)
-                return [each | {"instances": self._passing(each["instances"])} for each in outputs]
-        return [{"instances": _with_masks_pasted(self._passing(found))} for found in detections]
+                return [each | {"instances": self._finished(each["instances"])} for each in outputs]
+        return [{"instances": _with_masks_pasted(self._finished(found))} for found in detections]
 
     def core(self, inputs: dict) -> Instances:
-        """One pass at fixed limits, which can be exported. Masks are still inside their boxes.
+        """One pass at fixed limits, which can be exported. Masks are not drawn yet.
 
         With scales there is one for each of `inputs["levels"]`, which holds the whole image at
         that level and the range of its objects' sides.
         """
         model = self._with_room(self.model, self.settings.max_detections)
         if not self.settings.scales:
-            return self._passing(_one_pass(model, [inputs])[0])
-        detector, parts = views.without(model, "zoom"), []
+            return self._finished(_one_pass(model, [inputs])[0])
+        detector, parts = _before_zoom(model), []
         for image, object_sides in inputs["levels"]:
             (found,) = _one_pass(detector, [inputs | {"image": image}])
             parts.append(tiling.of_size(found, *object_sides))
-        return self._passing(self._merged(inputs, parts))
+        return self._finished(self._merged(inputs, parts))
 
     @torch.no_grad()
     def refine(self, inputs: dict, boxes: Tensor, classes: Tensor) -> Instances:
-        """Moves boxes from elsewhere, as :meth:`Detector.refine` does. Both ends are on the CPU."""
+        """Moves boxes from elsewhere, as :meth:`Detector.refine` does. Both ends are on the CPU.
+
+        The IoUs are not :meth:`calibrated` yet, since rescoring takes them as they are.
+        """
         device = self.model.device
         with autocast(device, self.settings.dtype):
-            return self.model.refine(inputs, boxes.to(device), classes.to(device)).to("cpu")
+            moved = self.model.refine(inputs, boxes.to(device), classes.to(device))
+        return with_masks_drawn(moved).to("cpu")
 
     def _with_room(self, model: nn.Module, detections: int) -> Any:
         return views.with_room(model, detections, self.settings.kept_limits)
 
-    def _passing(self, found: Instances) -> Instances:
+    def calibrated(self, found: Instances) -> Instances:
+        return self.settings.calibration.applied(found) if self.settings.calibration else found
+
+    def _finished(self, found: Instances) -> Instances:
         least = self.settings.score_thresh
-        return found[rows_where(found.scores >= least)] if least else found
+        return self.calibrated(found[rows_where(found.scores >= least)] if least else found)
 
     def _detect(self, model: nn.Module, batched_inputs: list[dict]) -> list[Instances]:
         """An image that is denser than expected gets more room, until it has enough."""
@@ -128,7 +140,8 @@ class TrainedModel(nn.Module):
         # A model that keeps fewer than COCO's number was set up to find only the best few.
         if limit is None or limit < views.USUAL_LIMIT:
             return None
-        return limit if (found.scores > _CONFIDENT).sum() >= _FULL * limit else None
+        is_full = (found.scores > _CONFIDENT).sum() >= _FULL * limit
+        return limit if is_full and found.scores.max() > _SURE else None
 
     def _detect_at_scales(self, batched_inputs: list[dict]) -> list[Instances]:
         """Tiles share a pass only if they have one size, since padding would change the results."""
@@ -143,7 +156,7 @@ class TrainedModel(nn.Module):
                     (k, tile)
                 )
 
-        detector = views.without(self.model, "zoom")
+        detector = _before_zoom(self.model)
         pixels = _CPU_PIXELS if self.model.device.type == "cpu" else _GPU_PIXELS
         parts: list[list[Instances]] = [[] for _ in images]
         for (size, room), jobs in alike.items():
@@ -161,6 +174,19 @@ class TrainedModel(nn.Module):
         if views.is_fixed(self.settings.kept_limits) and selection.topk >= 0:
             found = found[: selection.topk]
         return self.model.zoomed([inputs], [found])[0]
+
+
+def has_masks(model: Any) -> bool:
+    return _zoom_has_masks(model) or getattr(getattr(model, "roi_heads", None), "mask_on", False)
+
+
+def _zoom_has_masks(model: Any) -> bool:
+    return getattr(getattr(model, "zoom", None), "has_masks", False)
+
+
+def _before_zoom(model: Any) -> Any:
+    detector = views.without(model, "zoom")
+    return views.without(detector, "mask_on") if _zoom_has_masks(model) else detector
 
 
 def _one_pass(model: Any, batched_inputs: list[dict]) -> list[Instances]:
@@ -181,4 +207,6 @@ def _in_original_pixels(found: Instances, inputs: dict) -> Instances:
 
 
 def _with_masks_pasted(found: Instances) -> Instances:
-    return detector_postprocess(found, *found.image_size) if found.has("pred_masks") else found
+    if found.has("pred_masks"):
+        return detector_postprocess(found, *found.image_size)
+    return with_masks_drawn(found)

@@ -10,6 +10,7 @@ from typing import Any
 from detectron2.config import LazyCall as L
 from omegaconf import DictConfig
 
+from ..calibration import Calibration
 from ..checkpoint.files import Weights, read_weights
 from ..config.loading import load_run_config
 from ..data.dataset import Category, Dataset
@@ -22,6 +23,8 @@ from ..modeling import BoxRefiner, views
 from ..planning import apply_plan, classes_choice
 from .model import InferenceSettings, TrainedModel
 
+_HARMLESS_KEYS = ("data.", "train.device", "train.amp", "train.compile", "train.masks")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
@@ -32,6 +35,7 @@ class Run:
     weights_file: str
     categories: list[Category]
     has_ids: bool  # whether the categories' ids are the training data's
+    options: list[str]  # the methods and overrides that may change its detections
 
 
 def open_run(
@@ -46,6 +50,7 @@ def open_run(
     same_pixel_size: bool = False,
     accelerate: bool = True,
     zoom_only: bool = False,
+    calibrated: bool = True,
     data: Dataset | None = None,
 ) -> TrainedModel:
     """
@@ -60,10 +65,12 @@ def open_run(
         same_pixel_size: objects have as many pixels as in training, whatever an image's size.
         accelerate: False leaves the model's layers and the process's allocator as they are.
         zoom_only: builds no detector, if the run has zoom.
+        calibrated: False leaves the predicted IoUs as the model gives them.
         data: what will be scored. The limits make room for its densest image.
     """
     if score_thresh is not None and not 0 <= score_thresh <= 1:
         raise UserError(f"the score threshold must be from 0 to 1, not {score_thresh}")
+    overrides = list(overrides)
     if isinstance(source, DictConfig):
         cfg, folder = source, RunFolder(source.train.output_dir)
         weights = read_weights(cfg.train.init_checkpoint)
@@ -76,18 +83,30 @@ def open_run(
     categories, has_ids = _categories(cfg, weights, classes, data)
     apply_plan(cfg, [classes_choice(cfg, categories)])
     run = Run(
-        cfg=cfg, folder=folder, weights_file=weights.source, categories=categories, has_ids=has_ids
+        cfg=cfg,
+        folder=folder,
+        weights_file=weights.source,
+        categories=categories,
+        has_ids=has_ids,
+        options=_options(methods, overrides),
     )
 
     if zoom_only and cfg.model.get("zoom"):
         cfg, weights = _zoom_alone(cfg, weights)
     model = builders.build_model(cfg, weights, categories, "all", accelerate).eval()
     settings = replace(build_settings(cfg, model, data), score_thresh=score_thresh)
+    if calibrated:
+        settings = replace(settings, calibration=Calibration.load(Path(weights.source)))
     if same_pixel_size:
         if settings.scales is None:
             raise UserError("the same pixel size needs a run that has `train.scales`")
         settings = replace(settings, scales=replace(settings.scales, same_pixel_size=True))
     return TrainedModel(model, settings, run)
+
+
+def _options(methods: str, overrides: list[str]) -> list[str]:
+    changing = [word for word in overrides if not word.startswith(_HARMLESS_KEYS)]
+    return sorted([*filter(None, methods.split(",")), *changing])
 
 
 def build_settings(cfg: DictConfig, model: Any, data: Dataset | None = None) -> InferenceSettings:

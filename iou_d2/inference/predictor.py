@@ -8,12 +8,12 @@ from typing import Any, overload
 
 import numpy as np
 
+from ..calibration import Promise, Rule, choose_rule
+from ..devices import TEST_BATCH
 from ..errors import UserError
 from ..modeling import BoxRefiner
 from .opening import open_run
 from .refiner import ArrayInterface
-
-_MAX_BATCH = 8  # a CPU gains nothing from more
 
 
 class Predictor(ArrayInterface):
@@ -43,10 +43,21 @@ class Predictor(ArrayInterface):
             by_size[np.shape(image)[:2]].append(index)
         outputs: dict[int, dict] = {}
         for indices in by_size.values():
-            for batch in batched(indices, _MAX_BATCH):
+            for batch in batched(indices, TEST_BATCH):
                 inputs = [self.prepare(images[k]) for k in batch]
                 outputs.update(zip(batch, self.run(inputs), strict=True))
         return [outputs[index] for index in range(len(outputs))]
+
+    def rule_for(self, promise: Promise) -> Rule:
+        """Which detections to accept to keep the promise, on images like the held-out ones."""
+        run, settings = self.trained.run, self.trained.settings
+        if settings.calibration is None or settings.calibration.options != run.options:
+            cause = "for these methods and overrides" if settings.calibration else "yet"
+            summary = f"Nothing is accepted, as the run is not calibrated {cause}: see `calibrate`."
+            return Rule(summary=summary)
+        held_out = settings.calibration.held_out
+        boxes = held_out.boxes[held_out.boxes["score"] >= (settings.score_thresh or 0)]
+        return choose_rule(held_out._replace(boxes=boxes), promise)
 
     def run(self, inputs: list[dict]) -> list[dict]:
         """The model's outputs for what :meth:`prepare` gave."""

@@ -18,7 +18,7 @@ from ..errors import UserError
 from ..lazy import name_of, plain
 from ..modeling import BoxRefiner, IoUBranch, Rescoring
 from ..modeling.subclasses import overridden
-from .model import TrainedModel
+from .model import TrainedModel, has_masks
 from .opening import open_run
 
 
@@ -35,6 +35,7 @@ class ArrayInterface:
         self.class_names = class_names(self.categories)
         self.category_ids = [category["id"] for category in self.categories]
         self.white_levels = plain(self.cfg.data.white_levels)
+        self.has_masks = has_masks(self.model)
         self.input_format = self.cfg.model.input_format
         self.mapper: Any = None
         if not isinstance(self.model, BoxRefiner):
@@ -77,18 +78,19 @@ class ArrayInterface:
             boxes as given. A box of an unknown class, or under two pixels wide or high inside the
             image, comes back as it was, with both IoUs 0 and `moved` False. The order is as given
             or, with scores, by falling `scores`, and `given_rows` says where each came from.
+            A zoom that has learnt masks adds `pred_masks`.
         """
         self._require_refining()
         boxes, labels, groups, scores = self._checked(boxes, classes, scores)
         result = self.trained.refine(self.prepare(image), boxes, labels)
         result.pred_classes = labels
         if scores is None:
-            return result
+            return self.trained.calibrated(result)
         zoom = getattr(self.model, "zoom", None)
         rows, scores = (zoom.rescoring if zoom else Rescoring())(result, scores, groups)
         result = result[rows]
         result.scores, result.given_rows = scores, rows
-        return result
+        return self.trained.calibrated(result)
 
     def _require_refining(self) -> None:
         has_head = any(isinstance(module, IoUBranch) for module in self.model.modules())

@@ -31,6 +31,10 @@ def widened(boxes: Tensor, fraction: float) -> Tensor:
     return boxes + torch.cat([-margin, margin], -1)
 
 
+def enclosing(a: Tensor, b: Tensor) -> Tensor:
+    return torch.cat([a[..., :2].minimum(b[..., :2]), a[..., 2:].maximum(b[..., 2:])], -1)
+
+
 def extent(image_size: Sequence[int], like: Tensor) -> Tensor:
     """(height, width) -> (w, h, w, h), with the device and dtype of `like`."""
     height, width = image_size[:2]

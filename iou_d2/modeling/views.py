@@ -41,7 +41,14 @@ def without[M: nn.Module](model: M, *slots: str) -> M:
 
 def with_threshold[M: nn.Module](model: M, score_thresh: float) -> M:
     """Only ever lowers the model's own, since raising it would also change which boxes vote."""
-    return edited(model, {"test_score_thresh": lambda own: min(own, score_thresh)})
+
+    def lowered(own: float) -> float:
+        return min(own, score_thresh)
+
+    def with_every_mask(zoom: Any) -> Any:
+        return edited(zoom, {"min_score": lowered}) if zoom and zoom.has_masks else zoom
+
+    return edited(model, {"test_score_thresh": lowered, "zoom": with_every_mask})
 
 
 def with_room[M: nn.Module](model: M, detections: int, kept: Collection[str] = ()) -> M:

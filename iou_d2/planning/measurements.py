@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..data.conventions import is_outline_of
 from ..data.dataset import Category, Dataset
 from ..data.loaders import mosaics_from
 from .symmetry_probe import Effect
@@ -21,6 +22,8 @@ class Measurements:
     object_images: np.ndarray  # [R]
     object_classes: np.ndarray  # [R]
     object_keypoints: np.ndarray  # [R]: how many are labelled
+    object_has_mask: np.ndarray  # [R]
+    has_outlines: bool  # whether any mask is more than its box
     has_rle: bool
     max_detections: int  # that the densest image needs
     effects: dict[str, Effect] | None  # of each mirror and turn, if they were probed
@@ -45,6 +48,11 @@ def measure(
         object_classes=np.array([item["category_id"] for item in objects]),
         object_keypoints=np.array(
             [np.count_nonzero(item.get("keypoints", [])[2::3]) for item in objects]
+        ),
+        object_has_mask=np.array(["segmentation" in item for item in objects], bool),
+        has_outlines=any(
+            "segmentation" in item and not is_outline_of(item["bbox"], item["segmentation"])
+            for item in objects
         ),
         has_rle=any(isinstance(item.get("segmentation"), dict) for item in objects),
         max_detections=max(train.detection_limit(), val.detection_limit() if val else 0),

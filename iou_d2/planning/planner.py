@@ -16,6 +16,7 @@ from ..modeling.views import USUAL_LIMIT, limits_among
 from .budgets import Budget, Hardware, budget_for
 from .choices import Choice, Plan, apply_plan, untyped
 from .mapper import choose_targets
+from .masks import choose_masks
 from .measurements import Measurements
 from .sampling import choose_sampling
 from .scales import choose_image_size, choose_levels
@@ -32,7 +33,7 @@ def make_plan(
 ) -> Plan:
     """Reads no file and changes nothing. `data` is None for a loader of the user's own.
 
-    A run that is `resuming` keeps the symmetries that it began with.
+    A run that is `resuming` keeps the masks and symmetries that it began with.
     """
     budget, draft, plan = budget_for(hardware.device), deepcopy(cfg), []
     # Several processes get through as many images in fewer steps.
@@ -49,7 +50,7 @@ def make_plan(
             partial(_choose_limits, data=data),
         ]
         if not resuming:
-            rules.append(partial(choose_symmetries, data=data))
+            rules += [partial(choose_masks, data=data), partial(choose_symmetries, data=data)]
     rules.append(partial(_choose_length, data=data, budget=budget))
     for rule in rules:
         for choice in rule(draft):  # each sees what was chosen before it

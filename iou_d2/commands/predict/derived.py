@@ -1,4 +1,4 @@
-"""What follows from the results: YOLO text and pictures. A file that fails costs only itself."""
+"""What follows from the results: YOLO text, a table and pictures. A failure costs only its file."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,11 +10,15 @@ import cv2
 import numpy as np
 from tqdm import tqdm
 
+from ...data.formats.yolo import yolo_numbers
 from ...data.images import WhiteLevels
 from ...drawing import labelled
 from ...errors import UserError
+from ...masks import Patch
 from ...outputs import Outputs
 from .frames import Findings, Found, Frame, Source, ahead
+from .label_formats import as_label, class_list
+from .measurements import Unit, measurements_csv
 from .names import OutputNames
 from .sources import frames_of
 
@@ -31,6 +35,7 @@ class DerivedFiles:
     def __init__(self, outputs: Outputs, names: OutputNames, class_names: Sequence[str]) -> None:
         self.outputs, self.names, self.class_names = outputs, names, class_names
         self.labels, self.pictures = outputs.folder / "labels", outputs.folder / "pictures"
+        self.measurements = outputs.folder / "measurements.csv"
         self.failures: list[UserError] = []
 
     def label_file(self, source: Source, frame: int | None) -> Path:
@@ -42,23 +47,25 @@ class DerivedFiles:
         return self.pictures / self.names.of(source, ".jpg", frame)
 
     def write_labels(self, findings: Findings) -> None:
-        lines = "".join(" ".join(name.splitlines()) + "\n" for name in self.class_names)
-        with self._noting_failure():
-            self._write(self.labels / CLASS_LIST, lines.encode(errors="backslashreplace"))
+        with self.noting_failure():
+            self._write(self.labels / CLASS_LIST, class_list(self.class_names))
         for source, frames in findings.items():
-            with self._noting_failure():
+            with self.noting_failure():
                 for number, found in frames.items():
                     self._write(self.label_file(source, number), _yolo_text(found).encode())
 
-    def write_pictures(
-        self, findings: Findings, least_score: float, white_levels: WhiteLevels | None
-    ) -> None:
+    def write_measurements(self, findings: Findings, unit: Unit) -> None:
+        with self.noting_failure():
+            table = measurements_csv(findings, self.names, self.class_names, unit)
+            self.outputs.write(self.measurements, table)
+
+    def write_pictures(self, findings: Findings, white_levels: WhiteLevels | None) -> None:
         """Reads the inputs again, so that no image had to be kept."""
         frames = (x for x in frames_of(findings, white_levels) if x.number in findings[x.source])
-        drawn = ahead(partial(self._drawn, findings, least_score), frames)
+        drawn = ahead(partial(self._drawn, findings), frames)
         progress = tqdm(drawn, "Drawing", sum(map(len, findings.values())), False, mininterval=1)
         for source, pictures in groupby(progress, lambda pair: pair[0].source):
-            with self._noting_failure():
+            with self.noting_failure():
                 if source.is_timed:
                     from .video import write_video
 
@@ -68,9 +75,9 @@ class DerivedFiles:
                     for frame, picture in _or_raise(pictures):
                         self._write_jpeg(self.picture_file(source, frame.number), picture)
 
-    def _drawn(self, findings: Findings, least_score: float, frame: Frame) -> np.ndarray:
+    def _drawn(self, findings: Findings, frame: Frame) -> np.ndarray:
         found = findings[frame.source][frame.number]
-        results = [result for result in found.results if result["score"] >= least_score]
+        results = found.results
         boxes = np.reshape([result["bbox"] for result in results], (-1, 4))
         boxes[:, 2:] += boxes[:, :2]
         classes, notes = [result["category_id"] for result in results], []
@@ -78,7 +85,9 @@ class DerivedFiles:
             notes.append([f"{result['score']:.2f}", self.class_names[label]])
             if "pred_iou" in result:
                 notes[-1].append(f"IoU {result['pred_iou']:.2f}")
-        return labelled(frame.read(), boxes, classes, notes, self.class_names)
+        size = found.height, found.width
+        masks = [Patch.of(item["segmentation"], size) for item in results if "segmentation" in item]
+        return labelled(frame.read(), boxes, classes, notes, self.class_names, masks)
 
     def _write_jpeg(self, path: Path, picture: np.ndarray) -> None:
         if max(picture.shape) > _LARGEST_JPEG:
@@ -89,7 +98,7 @@ class DerivedFiles:
         self.outputs.write(path, content, keep_earlier=False)
 
     @contextmanager
-    def _noting_failure(self) -> Iterator[None]:
+    def noting_failure(self) -> Iterator[None]:
         try:
             yield
         except UserError as error:
@@ -104,13 +113,9 @@ def _or_raise(pictures: Iterable[tuple]) -> Iterator[tuple[Frame, np.ndarray]]:
 
 
 def _yolo_text(found: Found) -> str:
-    """The score in the sixth column also tells our readers that these are not labels."""
-    lines = []
+    """The score at the end of a line also tells our readers that these are not labels."""
+    size, lines = (found.height, found.width), []
     for result in found.results:
-        left, top, width, height = result["bbox"]
-        box = np.divide(
-            [left + width / 2, top + height / 2, width, height], [found.width, found.height] * 2
-        )
-        numbers = " ".join(f"{value:.6f}" for value in (*box, result["score"]))
-        lines.append(f"{result['category_id']} {numbers}\n")
+        numbers = yolo_numbers(result["bbox"], as_label(result, found).polygons, size)
+        lines.append(f"{result['category_id']} {numbers} {result['score']:.6f}\n")
     return "".join(lines)

@@ -56,6 +56,17 @@ class Found(NamedTuple):
 Findings = dict[Source, dict[int | None, Found]]
 
 
+def above(findings: Findings, least_score: float) -> Findings:
+    def kept(found: Found) -> Found:
+        results = [result for result in found.results if result["score"] >= least_score]
+        return found._replace(results=results)
+
+    return {
+        source: {number: kept(found) for number, found in frames.items()}
+        for source, frames in findings.items()
+    }
+
+
 def ahead(work: Callable[[Frame], Any], frames: Iterable[Frame]) -> Iterator[tuple[Frame, Any]]:
     """Each frame with what `work` gives for it, or its `UserError`, done ahead on threads."""
     return prefetched(lambda frame: (frame, attempt(work, frame)), frames, lambda frame: frame.size)

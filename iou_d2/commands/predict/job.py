@@ -3,26 +3,51 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from itertools import batched, groupby
+from itertools import batched, groupby, starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from detectron2.structures import Instances
 from tqdm import tqdm
 
+from ...calibration import Promise, Rule
 from ...data.dataset import Category
+from ...devices import TEST_BATCH
 from ...errors import UserError, listing
 from ...evaluation.evaluator import identified, to_results
 from ...inference.predictor import Predictor
 from ...outputs import Outputs
 from .derived import CLASS_LIST, DerivedFiles
-from .frames import Findings, Found, Frame, Source, ahead
+from .frames import Findings, Found, Frame, Source, above, ahead
+from .labelling import Labelling
+from .measurements import Unit
 from .names import OutputNames
 from .sources import frames_of
 
 logger = logging.getLogger(__name__)
 
-_GPU_BATCH = 8  # a CPU gains nothing from batches
+_LIKELY = 0.5  # a score that is more likely right than wrong
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wanted:
+    """What to write beside the results.
+
+    Args:
+        shown_thresh: the least score of what is drawn, measured or put up for review.
+        measurements: in this unit.
+        labels: in this format.
+        promise: marks the results that can be accepted. Labels have the default one.
+    """
+
+    shown_thresh: float | None = None
+    pictures: bool = False
+    yolo: bool = False
+    measurements: Unit | None = None
+    labels: str | None = None
+    promise: Promise | None = None
 
 
 class _Prepared(NamedTuple):
@@ -30,44 +55,43 @@ class _Prepared(NamedTuple):
     inputs: dict
 
 
-def predict(
-    predictor: Predictor,
-    sources: Sequence[Source],
-    output: Path,
-    picture_thresh: float | None = None,
-    yolo: bool = False,
-) -> None:
+def predict(predictor: Predictor, sources: Sequence[Source], output: Path, wanted: Wanted) -> None:
     """Writes COCO results, and images.json, which gives their image and category ids meaning.
 
     Raises for the files that could not be read or written, once all the others are done.
-
-    Args:
-        picture_thresh: also draws the detections that score at least this.
-        yolo: also writes YOLO text.
     """
+    if wanted.measurements and not predictor.has_masks:
+        raise UserError("--measure needs a run with masks: train on labels that have polygons")
     outputs = Outputs(output, "predict", [source.path for source in sources])
-    names = OutputNames(sources, reserved=[CLASS_LIST.stem] if yolo else [])
+    has_class_list = wanted.yolo or wanted.labels == "yolo"
+    names = OutputNames(sources, reserved=[CLASS_LIST.stem] if has_class_list else [])
     derived = DerivedFiles(outputs, names, predictor.class_names)
     index_file, results_file = output / "images.json", output / "coco_instances_results.json"
-    outputs.claim(index_file, results_file)
-    first_frames = [(source, None if source.kind == "still" else 0) for source in sources]
-    if picture_thresh is not None:
-        outputs.claim(*(derived.picture_file(*first) for first in first_frames))
-    if yolo:
-        outputs.claim(derived.labels / CLASS_LIST)
-        outputs.claim(*(derived.label_file(*first) for first in first_frames))
+    outputs.claim(index_file, results_file, *_first_files(derived, sources, wanted))
+    shown_thresh = _LIKELY if wanted.shown_thresh is None else wanted.shown_thresh
+    labelling = rule = None
+    if wanted.labels:
+        labelling = Labelling(outputs, names, wanted.labels, _review_thresh(predictor, wanted))
+    if wanted.labels or wanted.promise:
+        rule = predictor.rule_for(wanted.promise or Promise())
+        logger.info(rule.summary)
 
-    findings, unread = _detect_all(predictor, sources)
+    findings, unread = _detect_all(predictor, sources, rule)
     categories = predictor.categories
     images, results = _as_coco(findings, names, categories)
     index = {"info": {}, "images": images, "categories": categories, "annotations": []}
     outputs.write_json(index_file, index)
     outputs.write_json(results_file, results)
     logger.info(f"{len(results)} detections in {len(images)} images: {results_file}")
-    if yolo:
+    if wanted.yolo:
         derived.write_labels(findings)
-    if picture_thresh is not None:
-        derived.write_pictures(findings, picture_thresh, predictor.white_levels)
+    if wanted.measurements:
+        derived.write_measurements(above(findings, shown_thresh), wanted.measurements)
+    if labelling:
+        with derived.noting_failure():
+            labelling.write(findings, predictor.class_names, predictor.white_levels)
+    if wanted.pictures:
+        derived.write_pictures(above(findings, shown_thresh), predictor.white_levels)
 
     faults = []
     if unread:
@@ -81,8 +105,31 @@ def predict(
         raise UserError("\n".join(faults))
 
 
+def _first_files(
+    derived: DerivedFiles, sources: Sequence[Source], wanted: Wanted
+) -> Iterator[Path]:
+    """Those that can be named before any video is read."""
+    first_frames = [(source, None if source.kind == "still" else 0) for source in sources]
+    if wanted.pictures:
+        yield from starmap(derived.picture_file, first_frames)
+    if wanted.yolo:
+        yield derived.labels / CLASS_LIST
+        yield from starmap(derived.label_file, first_frames)
+    if wanted.measurements:
+        yield derived.measurements
+
+
+def _review_thresh(predictor: Predictor, wanted: Wanted) -> float:
+    """By default, the score at which a person has the fewest boxes to add and to delete."""
+    if wanted.shown_thresh is not None:
+        return wanted.shown_thresh
+    calibration = predictor.trained.settings.calibration
+    has_hits = calibration and calibration.held_out.boxes["is_first"].any()
+    return calibration.held_out.best_threshold() if calibration and has_hits else _LIKELY
+
+
 def _detect_all(
-    predictor: Predictor, sources: Sequence[Source]
+    predictor: Predictor, sources: Sequence[Source], rule: Rule | None
 ) -> tuple[Findings, list[UserError]]:
     """Also gives the first error of each source that has any."""
     findings: Findings = defaultdict(dict)
@@ -94,8 +141,18 @@ def _detect_all(
         if isinstance(outcome, UserError):
             failures.setdefault(frame.source, outcome.with_traceback(None))
         else:
-            findings[frame.source][frame.number] = outcome
+            findings[frame.source][frame.number] = _found(outcome, rule)
     return findings, list(failures.values())
+
+
+def _found(instances: Instances, rule: Rule | None) -> Found:
+    results = to_results(instances)
+    if rule:
+        verdicts = rule.accepts(instances).tolist(), rule.chances(instances).tolist()
+        for result, accepted, chance in zip(results, *verdicts, strict=True):
+            result.update(accepted=accepted, chance=chance)
+    height, width = instances.image_size
+    return Found(height, width, results)
 
 
 def _prepare(predictor: Predictor, frame: Frame) -> _Prepared:
@@ -105,9 +162,9 @@ def _prepare(predictor: Predictor, frame: Frame) -> _Prepared:
 
 def _detect(
     predictor: Predictor, prepared: Iterable[tuple[Frame, Any]]
-) -> Iterator[tuple[Frame, Found | UserError]]:
+) -> Iterator[tuple[Frame, Instances | UserError]]:
     """Only neighbours of one size share a pass, as padding would change their results."""
-    batch_size = 1 if predictor.model.device.type == "cpu" else _GPU_BATCH
+    batch_size = 1 if predictor.model.device.type == "cpu" else TEST_BATCH  # a CPU gains nothing
     for shape, alike in groupby(prepared, lambda pair: getattr(pair[1], "shape", None)):
         if shape is None:  # errors
             yield from alike
@@ -118,15 +175,14 @@ def _detect(
 
 def _detect_batch(
     predictor: Predictor, batch: Sequence[tuple[Frame, _Prepared]]
-) -> list[tuple[Frame, Found | UserError]]:
+) -> list[tuple[Frame, Instances | UserError]]:
     try:
         outputs = predictor.run([prepared.inputs for _, prepared in batch])
     except (RuntimeError, MemoryError) as error:  # such as masks too large for the memory
         cause = str(error)
     else:
         return [
-            (frame, Found(prepared.shape[0], prepared.shape[1], to_results(output["instances"])))
-            for (frame, prepared), output in zip(batch, outputs, strict=True)
+            (frame, output["instances"]) for (frame, _), output in zip(batch, outputs, strict=True)
         ]
     if len(batch) > 1:
         return [outcome for pair in batch for outcome in _detect_batch(predictor, [pair])]

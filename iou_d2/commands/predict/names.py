@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .frames import Source
 
-_ENDINGS = (".jpg", ".mp4", ".txt")
+_ENDINGS = (".jpg", ".json", ".mp4", ".png", ".txt", ".xml")
 
 
 class OutputNames:

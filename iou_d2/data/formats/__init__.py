@@ -43,6 +43,7 @@ def find_labels(path: Path, data: Mapping[str, Any] | None = None) -> list[Label
         part.min_score = min_score
     export.log_summary()
     if not (parts := [part for part in parts if part.has_labels()]):
+        export.refuse_unreviewed()
         raise UserError(
             f"none of the label files in {export.root} belongs to one of the {len(export.images)} "
             f"images in {export.image_root}. Set data.image_root to the folder of their images."
@@ -87,6 +88,7 @@ def _find_in_folder(export: ExportFolder, form: str) -> list[Labels]:
     if form == "yolo" or (not form and find_description(export)):
         form, found["yolo"] = "yolo", found.get("yolo", [])
     if form not in found:
+        export.refuse_unreviewed()
         export.log_summary()
         raise UserError(
             f"{export.root} has {len(export.images)} images, and no labels for them in the format "

@@ -38,6 +38,7 @@ class CocoLabels(Labels):
         image_root: Path | None = None,
         split: str | None = None,
     ) -> None:
+        export.refuse_unreviewed(path)
         self.path, self.export = path, export
         self._found: dict[str, Path] = {}
         locate: Locate = under(image_root) if image_root else self._locate
@@ -122,6 +123,9 @@ class CocoLabels(Labels):
 
     def can_move(self, entry: dict) -> bool:
         return is_plain(entry)
+
+    def can_hold_mask(self, entry: dict) -> bool:
+        return True
 
     def files(self) -> dict[Path, bytes]:
         return {self.export.name_of(self.path): json_like(self.path, self.content)}

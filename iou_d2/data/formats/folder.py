@@ -13,6 +13,7 @@ from ...errors import UserError, listing
 from ...files import absolute
 from ..images import is_image, walk
 from .names import as_parts
+from .unreviewed import ADVICE, MARKER, untouched
 
 logger = logging.getLogger(__name__)
 
@@ -38,16 +39,41 @@ class ExportFolder:
         self.excluded = {absolute(root.joinpath(*as_parts(name))) for name in exclude}
         if missing := [path for path in self.excluded if not path.exists()]:
             raise UserError(f"data.exclude names what is not there:{listing(missing)}")
+        self._withheld: set[Path] = set()
         self.notes: dict[str, dict[Path, None]] = defaultdict(dict)
         # Class lists, split lists and descriptions, without which a copy of the labels means less.
         self.companions: list[Path] = []
+        self.unreviewed: dict[Path, list[Path]] = {}  # label files, each with its images
+        self._heed(folder / MARKER for folder in [self.root, *self.root.parents])
+
+    def _heed(self, markers: Iterable[Path]) -> None:
+        """A proposal's image goes with it, or it would count as background."""
+        for marker in filter(Path.is_file, markers):
+            proposals = untouched(marker)
+            self.unreviewed |= proposals
+            self._withheld.update(proposals, *proposals.values())
+            self.note(
+                f"label files are left out, as `predict` wrote them for review. {ADVICE}", proposals
+            )
+
+    def refuse_unreviewed(self, path: Path | None = None) -> None:
+        """For when `path`, or else nothing but proposals, is there to be read."""
+        if self.unreviewed and (path is None or absolute(path) in self.unreviewed):
+            raise UserError(
+                f"{path or self.root} holds predictions that nobody has reviewed. {ADVICE}."
+            )
 
     def is_excluded(self, path: Path) -> bool:
+        if path in self._withheld:
+            return True
         return bool(self.excluded) and not self.excluded.isdisjoint([path, *path.parents])
 
     def walk(self, folder: Path) -> list[Path]:
-        files = []
-        for path in walk(folder):
+        files, found = [], walk(folder)
+        self._heed(path for path in found if path.name == MARKER)
+        for path in found:
+            if path in self._withheld:
+                continue
             if self.is_excluded(path):
                 self.note("left out by data.exclude", [path])
             elif _PREDICTIONS.search(path.as_posix()[len(folder.as_posix()) :]):

@@ -3,7 +3,9 @@
 import base64
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -119,26 +121,52 @@ class LabelMeLabels(FileLabels):
         ]
         return list(faults.each("shapes", entries, parse))
 
+    def can_hold_mask(self, entry: dict) -> bool:
+        return True
+
     def rewrite(self, label: Path, image: dict, changed: list[dict], gone: list[dict]) -> bytes:
         document = read_json(label)
+        shapes = document["shapes"]
+        groups = [shape.get("group_id") for shape in shapes]
+        free_groups = (number for number in count() if number not in groups)
+        replaced: dict[int, list[dict]] = {
+            index: [] for entry in changed + gone for index in entry["_indices"]
+        }
         for entry in changed:
-            shape = document["shapes"][entry["_indices"][0]]
-            (left, top, old_width, old_height), _ = entry["_given"]
-            x, y, width, height = entry["bbox"]
-            # Each point stays the corner that it was, however the rectangle was drawn.
-            shape["points"] = [
-                [
-                    round(x + width, 3) if float(point_x) > left + old_width / 2 else x,
-                    round(y + height, 3) if float(point_y) > top + old_height / 2 else y,
-                ]
-                for point_x, point_y in shape["points"]
-            ]
+            shape = shapes[first := entry["_indices"][0]]
             if entry["score"] is not None:
                 shape["score"] = entry["score"]
-        unwanted = {index for entry in gone for index in entry["_indices"]}
-        shapes = enumerate(document["shapes"])
-        document["shapes"] = [shape for index, shape in shapes if index not in unwanted]
+            if entry.get("segmentation"):
+                replaced[first] = as_polygon_shapes(shape, entry["segmentation"], free_groups)
+            else:
+                replaced[first] = [shape | {"points": _moved_corners(shape["points"], entry)}]
+        document["shapes"] = [
+            new for index, shape in enumerate(shapes) for new in replaced.get(index, [shape])
+        ]
         return json_like(label, document)
+
+
+def as_polygon_shapes(
+    shape: dict, polygons: list[list[float]], free_groups: Iterator[int]
+) -> list[dict]:
+    """Copies of `shape`, one for each part. A group makes them one object."""
+    if len(polygons) > 1 and shape.get("group_id") is None:
+        shape = shape | {"group_id": next(free_groups)}
+    points = (np.reshape(polygon, (-1, 2)).tolist() for polygon in polygons)
+    return [shape | {"shape_type": "polygon", "points": own} for own in points]
+
+
+def _moved_corners(points: list, entry: dict) -> list[list[float]]:
+    """Each point stays the corner that it was, however the rectangle was drawn."""
+    left, top, old_width, old_height = entry["_given"].bbox
+    x, y, width, height = entry["bbox"]
+    return [
+        [
+            round(x + width, 3) if float(point_x) > left + old_width / 2 else x,
+            round(y + height, 3) if float(point_y) > top + old_height / 2 else y,
+        ]
+        for point_x, point_y in points
+    ]
 
 
 def _object(shapes: list[dict], size: tuple[int, int]) -> dict:
@@ -148,9 +176,11 @@ def _object(shapes: list[dict], size: tuple[int, int]) -> dict:
         raise UserError("the label is empty")
     outlines = [_points(shape) for shape in shapes]
     kinds = list(map(_kind, shapes))
+    has_area = all(len(outline) >= 6 for outline in outlines)
+    is_plain = kinds == ["rectangle"] or (set(kinds) == {"polygon"} and has_area)
     entry: dict[str, Any] = {
         "_name": name,
-        "_movable": kinds == ["rectangle"] and not first.get("locked"),
+        "_movable": is_plain and not any(shape.get("locked") for shape in shapes),
         "score": first.get("score"),  # tools that build on LabelMe add it to predictions
     }
     polygons = [

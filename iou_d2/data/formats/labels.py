@@ -42,6 +42,10 @@ class Labels:
         """Whether a new `bbox` in this entry of `content` can be written back."""
         raise NotImplementedError
 
+    def can_hold_mask(self, entry: dict) -> bool:
+        """The same for a new `segmentation`."""
+        return False
+
     def files(self) -> dict[Path, bytes]:
         """The label files with any edits to `content`, by their path within the export."""
         raise NotImplementedError
@@ -51,6 +55,18 @@ class Sample(NamedTuple):
     image: Path
     label: Path | None
     labelled: bool  # an image without a label file is either background or was never labelled
+
+
+class Editable(NamedTuple):
+    """What may change in an annotation."""
+
+    bbox: list[float]
+    score: float | None
+    segmentation: Any
+
+    @classmethod
+    def of(cls, entry: dict) -> "Editable":
+        return cls(*map(entry.get, cls._fields))  # type: ignore[arg-type]
 
 
 class FileLabels(Labels):
@@ -70,7 +86,7 @@ class FileLabels(Labels):
         raise NotImplementedError
 
     def rewrite(self, label: Path, image: dict, changed: list[dict], gone: list[dict]) -> bytes:
-        """The file with the new box and score of some annotations, and without others."""
+        """The file with the new shape and score of some annotations, and without others."""
         raise NotImplementedError
 
     def categories(self, used: set[str]) -> list[Category]:
@@ -101,7 +117,7 @@ class FileLabels(Labels):
         for image in images:
             for entry in image["_objects"]:
                 entry.setdefault("category_id", ids.get(entry["_name"]))
-                entry.update(image_id=image["id"], _given=(entry["bbox"], entry.get("score")))
+                entry.update(image_id=image["id"], _given=Editable.of(entry))
                 annotations.append(entry)
         return {"images": images, "annotations": annotations, "categories": categories}
 
@@ -119,7 +135,9 @@ class FileLabels(Labels):
                 objects = image["_objects"]
                 gone = [entry for entry in objects if id(entry) not in kept]
                 changed = [
-                    item for item in objects if item["_given"] != (item["bbox"], item.get("score"))
+                    entry
+                    for entry in objects
+                    if id(entry) in kept and entry["_given"] != Editable.of(entry)
                 ]
                 is_edited = changed or gone
                 contents[label] = (

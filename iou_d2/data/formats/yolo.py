@@ -1,15 +1,18 @@
 """YOLO text: a file for each image, whose lines are a class number and fractions of the image."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ...errors import UserError
-from ..conventions import hull, numbers
+from ...masks.outlines import as_one_polygon
+from ..conventions import hull, numbers, outline_of
 from ..dataset import Category
 from ..records import REPEATED, WHERE, Faults
 from .folder import ExportFolder
@@ -97,7 +100,7 @@ class YoloLabels(FileLabels):
     def content(self) -> dict[str, list[dict]]:  # type: ignore[override]
         _ = self.columns  # raises here, as a doubt about all lines is not a fault of each
         content = super().content
-        boxes = [entry for entry in content["annotations"] if entry["_movable"]]
+        boxes = [entry for entry in content["annotations"] if "segmentation" not in entry]
         if boxes and (found := other_convention(np.array([entry["_shape"] for entry in boxes]))):
             index, cause = found
             raise UserError(
@@ -143,26 +146,45 @@ class YoloLabels(FileLabels):
         keypoints = self.description.keypoints or {"keypoints": list(map(str, range(count)))}
         return [{"id": number, "name": name} | keypoints for number, name in names.items()]
 
+    def can_hold_mask(self, entry: dict) -> bool:
+        return not self.columns.keypoint_shape[0]
+
     def rewrite(self, label: Path, image: dict, changed: list[dict], gone: list[dict]) -> bytes:
         text, encoding = decoded(label)
-        lines = text.splitlines(keepends=True)
-        score_column = 5 + self.columns.keypoint_shape[0] * self.columns.keypoint_shape[1]
+        lines, size = text.splitlines(keepends=True), (image["height"], image["width"])
+        # Ultralytics takes every line of a file for a polygon if one is.
+        if any(entry.get("segmentation") and not entry["_given"].segmentation for entry in changed):
+            plain = (
+                entry
+                for entry in image["_objects"]
+                if not (entry.get("segmentation") or entry[REPEATED])
+            )
+            boxes = [entry | {"segmentation": [outline_of(entry["bbox"])]} for entry in plain]
+            changed = [entry for entry in changed if entry.get("segmentation")] + boxes
         for entry in changed:
-            x, y, width, height = entry["bbox"]
-            box = np.divide([x + width / 2, y + height / 2, width, height], 2 * _size(image))
-            new = dict(enumerate(box, 1))
-            if entry["score"] != entry["_given"][1]:
-                new[score_column] = entry["score"]
-            # Words are at the odd positions, between the spaces that were there.
+            shape = yolo_numbers(entry["bbox"], entry.get("segmentation"), size)
             for index in entry["_lines"]:
-                pieces = re.split(r"([^\s#]+)", lines[index])
-                for column, value in new.items():
-                    pieces[2 * column + 1] = f"{value:.6f}"
-                lines[index] = "".join(pieces)
+                lines[index] = self._edited(lines[index], shape, entry)
         for entry in gone:
             for index in entry["_lines"]:
                 lines[index] = ""
         return "".join(lines).encode(encoding)
+
+    def _edited(self, line: str, shape: str, entry: dict) -> str:
+        # Words are at the odd positions, between the spaces that were there.
+        pieces, count = re.split(r"([^\s#]+)", line), len(entry["_shape"])
+        if entry["score"] != entry["_given"].score:
+            keypoints = math.prod(self.columns.keypoint_shape)
+            pieces[2 * (1 + count + keypoints) + 1] = f"{entry['score']:.6f}"
+        pieces[3 : 2 * count + 2] = [shape.replace(" ", pieces[4])]
+        return "".join(pieces)
+
+
+def yolo_numbers(box: Sequence[float], polygons: Any, size: Sequence[int]) -> str:
+    """A line's part after the class: the polygons as one, if there are any, or else the box."""
+    x, y, width, height = box
+    points = as_one_polygon(polygons) if polygons else [[x + width / 2, y + height / 2], box[2:]]
+    return " ".join(f"{value:.6f}" for value in np.divide(points, size[::-1]).flat)
 
 
 def _size(image: dict) -> list[int]:
@@ -174,7 +196,7 @@ def _geometry(shape: list[float], keypoints: list[float], columns: int, image: d
     size = _size(image)
     pixels = [value * size[index % 2] for index, value in enumerate(shape)]
     if len(shape) > 4:
-        return {"bbox": hull(pixels), "segmentation": [pixels], "_movable": False}
+        return {"bbox": hull(pixels), "segmentation": [pixels], "_shape": shape, "_movable": True}
     x, y, width, height = pixels
     fields = {"bbox": [x - width / 2, y - height / 2, width, height], "_shape": shape}
     triples = []

@@ -5,6 +5,7 @@ from detectron2.structures import Instances
 from torch import Tensor, nn
 
 from ..zoom.cropping import original_image
+from ..zoom.masks import with_masks_drawn
 from ..zoom.zoom import Zoom
 
 
@@ -33,5 +34,5 @@ class BoxRefiner(nn.Module):
         for inputs in batched_inputs:
             given = inputs["instances"].to(self.device)
             moved = self.refine(inputs, given.gt_boxes.tensor, given.gt_classes)
-            outputs.append({"instances": moved})
+            outputs.append({"instances": with_masks_drawn(moved)})
         return outputs

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from detectron2.modeling import detector_postprocess
 from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor, nn
 
 from ..boxes import clip, extent, is_valid
 from ..iou.selection import Selection
 from ..zoom.cropping import original_image
+from ..zoom.masks import with_masks_drawn
 from ..zoom.zoom import Zoom
 
 
@@ -44,6 +46,15 @@ class Detector(nn.Module):
             return detections
         pairs = zip(map(original_image, batched_inputs), detections, strict=True)
         return [self.zoom.tighten(image, found, self.score_thresh) for image, found in pairs]
+
+    def postprocessed(self, batched_inputs: list[dict], detections: list[Instances]) -> list[dict]:
+        """In each input's own `height` and `width`, and with the masks drawn."""
+        outputs = []
+        for inputs, found in zip(batched_inputs, detections, strict=True):
+            height, width = found.image_size
+            size = inputs.get("height", height), inputs.get("width", width)
+            outputs.append({"instances": with_masks_drawn(detector_postprocess(found, *size))})
+        return outputs
 
     def refine(self, inputs: dict, boxes: Tensor, classes: Tensor) -> Instances:
         """Moves [R, 4] boxes in the original image's pixels, with the fields that `Zoom` gives.

@@ -7,6 +7,7 @@ from detectron2.modeling import GeneralizedRCNN
 from detectron2.structures import ImageList, Instances
 from torch import Tensor
 
+from .. import views
 from ..iou.selection import Selection
 from ..roi_heads.staged import StagedROIHeads
 from ..subclasses import overridden
@@ -60,14 +61,12 @@ class IoURCNN(Detector, GeneralizedRCNN):
         images, features = self.features(batched_inputs)
         proposals, _ = self.proposal_generator(images, features, None)
         heads = self.roi_heads
+        if self.zoom.has_masks:
+            heads = views.without(heads, "mask_on")
         if overridden(type(heads), StagedROIHeads, "forward"):
             found, _ = heads(images, features, proposals, None)
         else:
             found = heads.detect(features, proposals)
         # Masks and keypoints are made for the final boxes.
         found = heads.forward_with_given_boxes(features, self.zoomed(batched_inputs, found))
-        return (
-            self._postprocess(found, batched_inputs, images.image_sizes)
-            if do_postprocess
-            else found
-        )
+        return self.postprocessed(batched_inputs, found) if do_postprocess else found

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from detectron2.layers import get_norm
-from detectron2.modeling import detector_postprocess
 from detectron2.modeling.meta_arch.retinanet import RetinaNet, RetinaNetHead
 from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor, nn
@@ -126,14 +125,7 @@ class IoURetinaNet(Detector, RetinaNet):
         found = self.zoomed(
             batched_inputs, self.selection(features, self.candidates(images, features))
         )
-        if not do_postprocess:
-            return found
-        outputs = []
-        for detections, inputs in zip(found, batched_inputs, strict=True):
-            height, width = detections.image_size
-            size = inputs.get("height", height), inputs.get("width", width)
-            outputs.append({"instances": detector_postprocess(detections, *size)})
-        return outputs
+        return self.postprocessed(batched_inputs, found) if do_postprocess else found
 
     def candidates(self, images: ImageList, features: dict[str, Tensor]) -> list[Instances]:
         maps = [features[name] for name in self.head_in_features]

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ...data.symmetries import Symmetries
 from ..boxes import clip, extent, iou, sides
+from .samples import Samples
 
 MIN_SIDE = 2.0  # in pixels; a thinner box has too little to look at
 
@@ -28,6 +28,7 @@ class JitteredBoxes(NamedTuple):
     boxes: Tensor
     objects: Tensor
     classes: Tensor
+    owners: Tensor  # the objects' rows
 
 
 @dataclass(kw_only=True)
@@ -76,7 +77,7 @@ class ZoomJitter:
         self, size: tuple[int, int], objects: Tensor, classes: Tensor, weights: Tensor, count: int
     ) -> JitteredBoxes:
         if not count:
-            return JitteredBoxes(objects[:0], objects[:0], classes[:0])
+            return JitteredBoxes(objects[:0], objects[:0], classes[:0], classes[:0])
         owners = weights.multinomial(count, replacement=True)
         origin = objects[owners]
         deviation = torch.empty(count, 1).uniform_(*self.noise)
@@ -88,21 +89,20 @@ class ZoomJitter:
         boxes = clip(negatives.where(is_negative[:, None], loose), size)
         boxes[:, 2:] = boxes[:, 2:].maximum(boxes[:, :2] + 1)
         owners = iou(boxes[:, None], objects).argmax(1).where(is_negative, owners)
-        return JitteredBoxes(boxes, objects[owners], classes[owners])
+        return JitteredBoxes(boxes, objects[owners], classes[owners], owners)
 
-    def augmented(self, crops: Tensor, edges: Tensor, classes: Tensor) -> tuple[Tensor, ...]:
-        """Turns each crop with its [4] edges and its class, and varies its colours. In place."""
-        count = len(crops)
+    def augmented(self, samples: Samples) -> Samples:
+        """Turns each crop with all that belongs to it, and varies its colours. In place."""
+        count = len(samples.crops)
         for k, chances in enumerate(torch.rand(count, 3).tolist()):
             turn = self.symmetries.turn(chances)
-            pixels = turn.image(crops[k].permute(1, 2, 0).numpy()).transpose(2, 0, 1)
-            corners = turn.points(edges[k].view(2, 2).numpy(), 1, 1)
-            crops[k] = torch.from_numpy(pixels.copy())
-            edges[k] = torch.from_numpy(np.sort(corners, 0).ravel())
-            classes[k] = self.symmetries.class_after(turn, int(classes[k]))
+            samples.turn(k, turn)
+            samples.classes[k] = self.symmetries.class_after(turn, int(samples.classes[k]))
         gain = torch.empty(count, 1, 1, 1).uniform_(*_CONTRAST)
         shift = _MEAN_GREY * (1 - gain) + _COLOUR_SHIFT * torch.randn(count, 3, 1, 1)
-        return crops.mul_(gain).add_(shift), edges, classes
+        samples.crops.mul_(gain).add_(shift)
+        samples.pixels.mul_(gain).add_(shift)
+        return samples
 
 
 def _negatives(objects: Tensor, size: tuple[int, int]) -> Tensor:

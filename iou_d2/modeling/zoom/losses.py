@@ -5,7 +5,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..boxes import iou
+from .mask_head import MaskMaps
 from .network import ZoomNetwork
+from .samples import Samples
 
 # A box trains the edges if it overlaps its object this much. From further off, the object's far
 # edge is outside the crop.
@@ -15,16 +17,16 @@ _CLASS_IOU = 0.5
 # Edge errors are about a tenth of a side, so their weight brings them to unit size. The spread of
 # the votes makes each cell right and not just their mean. Classes only help with rescoring.
 _EDGE_WEIGHT, _SPREAD_WEIGHT, _IOU_WEIGHT, _CLASS_WEIGHT = 10, 3, 3, 0.3
+_MASK_WEIGHT = 2
 
 
-def zoom_losses(
-    network: ZoomNetwork, crops: Tensor, edges: Tensor, classes: Tensor
-) -> dict[str, Tensor]:
-    """`edges` are the objects' [R, 4], in units of the given boxes. All three are on the CPU."""
-    batch, weight = [crops, edges, classes], 1.0
-    if not len(crops):  # a blank crop without weight still reaches every parameter
-        batch, weight = [part.new_zeros(1, *part.shape[1:]) for part in batch], 0.0
-    crops, edges, classes = (part.to(network.given.device, non_blocking=True) for part in batch)
+def zoom_losses(network: ZoomNetwork, samples: Samples) -> dict[str, Tensor]:
+    """`samples` are on the CPU."""
+    weight = 1.0
+    if not len(samples.crops):  # a blank crop without weight still reaches every parameter
+        samples, weight = Samples(*(part.new_zeros(1, *part.shape[1:]) for part in samples)), 0.0
+    samples = Samples(*(part.to(network.given.device, non_blocking=True) for part in samples))
+    crops, edges, classes = samples.crops, samples.edges, samples.classes
 
     outputs = network(crops, classes)
     ious = torch.stack([iou(network.given, edges), iou(outputs.edges, edges)], 1)
@@ -34,8 +36,26 @@ def zoom_losses(
     background = len(network.class_embedding)
     labels = classes.where(is_near & (ious.amax(1) > _CLASS_IOU), background)
     iou_loss = F.binary_cross_entropy_with_logits(outputs.iou_logits, ious)
-    return {
+    losses = {
         "loss_zoom_edges": (errors * is_near).sum() / is_near.sum().clamp(min=1),
         "loss_zoom_iou": weight * _IOU_WEIGHT * iou_loss,
         "loss_zoom_cls": weight * _CLASS_WEIGHT * F.cross_entropy(outputs.class_logits, labels),
     }
+    if outputs.masks:
+        has_mask = is_near & samples.masks.flatten(1).any(1)
+        errors = _MASK_WEIGHT * _mask_errors(outputs.masks, samples)
+        losses["loss_zoom_mask"] = (errors * has_mask).sum() / has_mask.sum().clamp(min=1)
+    return losses
+
+
+def _mask_errors(maps: MaskMaps, samples: Samples) -> Tensor:
+    """[R]. The soft IoU makes a thin object count as much as one that fills its box."""
+    xs, ys = samples.places.unbind(2)
+    logits = maps.logits(ys, xs, samples.pixels)
+    in_crop = (samples.places - 0.5).abs() < 0.5
+    seen = in_crop[:, :, None, 1] & in_crop[:, None, :, 0]
+    wanted, probs = (samples.masks[:, 0] & seen).float(), logits.sigmoid() * seen
+    entropy = F.binary_cross_entropy_with_logits(logits, wanted, seen.float(), reduction="none")
+    common = (probs * wanted).sum((1, 2))
+    union = (probs + wanted).sum((1, 2)) - common
+    return entropy.mean((1, 2)) + 1 - common / (union + 1)

@@ -7,6 +7,8 @@ from detectron2.modeling import Backbone
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .mask_head import MaskMaps, ZoomMaskHead
+
 # How far from the given edge the network starts looking, in box sides.
 _PRIOR_SPREAD = 0.15
 # The heat's logits are doubled so that they soon outweigh that prior. A cell's offset is in tenths
@@ -22,6 +24,7 @@ class ZoomOutputs(NamedTuple):
     votes: Tensor  # [R, 4, cells]: where each cell puts each edge
     iou_logits: Tensor  # [R, 2]: for the given box and the moved one
     class_logits: Tensor  # [R, K + 1], the last for no object
+    masks: MaskMaps | None
 
 
 class ZoomNetwork(nn.Module):
@@ -31,6 +34,7 @@ class ZoomNetwork(nn.Module):
         backbone: takes pixel values from 0 to 255, and has levels at strides 4, 8, and so on.
         crop_size: the side of a crop, in pixels.
         context: a crop shows the box widened on each side by this fraction.
+        masks: also predicts each object's mask.
     """
 
     def __init__(
@@ -41,6 +45,7 @@ class ZoomNetwork(nn.Module):
         crop_size: int = 96,
         context: float = 0.3,
         width: int = 48,
+        masks: bool = False,
     ) -> None:
         super().__init__()
         self.backbone, self.crop_size, self.context = backbone, crop_size, context
@@ -71,6 +76,7 @@ class ZoomNetwork(nn.Module):
         self.class_head = nn.Sequential(
             nn.LayerNorm(channels), nn.Linear(channels, num_classes + 1)
         )
+        self.mask_head = ZoomMaskHead(width, shapes[0].stride) if masks else None
 
         across = ((torch.arange(fine) + 0.5) / fine * (1 + 2 * context) - context).expand(
             fine, fine
@@ -98,6 +104,7 @@ class ZoomNetwork(nn.Module):
         for k in reversed(range(len(inputs) - 1)):
             x = self.blocks[k](inputs[k] + F.interpolate(x, scale_factor=2.0))
         outputs = self.edge_maps(x).float().flatten(2)
+        masks = self.mask_head(x, crops) if self.mask_head else None
 
         with torch.autocast(crops.device.type, enabled=False):
             heat = (_HEAT_GAIN * outputs[:, :4] + self.prior).softmax(2)
@@ -108,4 +115,4 @@ class ZoomNetwork(nn.Module):
             iou_logits = self.iou_head(torch.cat([top.float().flatten(1), doubts], 1))
             # The outermost cells see only the margin.
             class_logits = self.class_head(maps[-1][:, :, 1:-1, 1:-1].float().mean((2, 3)))
-        return ZoomOutputs(edges, heat, votes, iou_logits, class_logits)
+        return ZoomOutputs(edges, heat, votes, iou_logits, class_logits, masks)

@@ -11,12 +11,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...checkpoint.migrations import rename_tensors
-from ..boxes import clip, extent, in_chunks, is_valid, rows_where, sides
+from ..boxes import clip, enclosing, extent, in_chunks, is_valid, rows_where, sides, widened
 from .cropping import CROPS, Cropper, original_objects
 from .jitter import MIN_SIDE, ZoomJitter
 from .losses import zoom_losses
+from .mask_head import MaskMaps
+from .masks import UNDRAWN, UndrawnMasks
 from .network import ZoomNetwork
 from .rescoring import Rescoring
+from .samples import Samples
 
 # Crops in one pass. A CPU is fastest while their activations fit its cache.
 _CHUNK, _CHUNK_ELSEWHERE = {"cpu": 32, "cuda": 512}, 128
@@ -33,7 +36,8 @@ class Zoom(nn.Module):
 
     Args:
         lessons: draws the boxes to train on.
-        min_score: detections that score less are not looked at, which saves their time.
+        min_score: detections that score less are not looked at, which saves their time. Their
+            masks are their boxes.
     """
 
     class_counts: Tensor  # [classes]: the objects that training has met, repeats included
@@ -61,7 +65,11 @@ class Zoom(nn.Module):
 
     @property
     def cropper(self) -> Cropper:
-        return Cropper(self.network.crop_size, self.network.context, self.lessons)
+        return Cropper(self.network.crop_size, self.network.context, self.lessons, self.has_masks)
+
+    @property
+    def has_masks(self) -> bool:
+        return self.network.mask_head is not None
 
     def crops(self, image: Tensor, boxes: Tensor) -> Tensor:
         return self.cropper.crops(image, boxes)
@@ -74,7 +82,7 @@ class Zoom(nn.Module):
         if CROPS not in batched_inputs[0]:
             batched_inputs = self.cropper(batched_inputs, counts)
         columns = zip(*(item[CROPS] for item in batched_inputs), strict=True)
-        return zoom_losses(self.network, *map(torch.cat, columns))
+        return zoom_losses(self.network, Samples(*map(torch.cat, columns)))
 
     def _count(self, batched_inputs: list[dict], classes: list[Tensor]) -> Tensor:
         """Records a batch's objects, and returns the class counts on the CPU."""
@@ -99,7 +107,8 @@ class Zoom(nn.Module):
             `pred_boxes`, and `moved`, which says whether zoom looked at each. If it did not, the
             other fields are 0. `pred_ious` and `given_ious` are predicted for the box after and
             before, `class_probs` is the probability that it shows an object of its class, and
-            `reliability` says from 0 to 1 how well training got to know that class.
+            `reliability` says from 0 to 1 how well training got to know that class. Any masks
+            wait for :func:`with_masks_drawn`.
         """
         size = image.shape[1:]
         inside = clip(boxes, size)
@@ -113,28 +122,39 @@ class Zoom(nn.Module):
         on_host, rows = host[rows], rows.to(boxes.device, non_blocking=True)
         given, labels = inside[rows], classes[rows]
         parts = [self._look(image.cpu(), *chunk) for chunk in chunks(on_host, labels)]
-        edges, given_ious, ious, class_probs = map(torch.cat, zip(*parts, strict=True))
+        edges, given_ious, ious, class_probs, *maps = map(torch.cat, zip(*parts, strict=True))
 
         reliability = self.object_buckets.mean(1)[labels]
         share = class_probs**_RECOGNITION_POWER * reliability**_RELIABILITY_POWER
-        tight = clip(given + share[:, None] * (edges - self.network.given) * sides(given), size)
+        steps = (edges - self.network.given) * sides(given)
+        tight = clip(given + share[:, None] * steps, size)
         tight = tight.where(is_valid(tight)[:, None], given)
 
         def for_all_boxes(values: Tensor) -> Tensor:
             return torch.zeros_like(boxes[:, 0]).scatter(0, rows, values)
 
-        return Instances(
+        def among_the_boxes(changed: Tensor) -> Tensor:
+            return boxes.scatter(0, rows[:, None].expand(-1, 4), changed)
+
+        result = Instances(
             size,
-            pred_boxes=Boxes(boxes.scatter(0, rows[:, None].expand(-1, 4), tight)),
+            pred_boxes=Boxes(among_the_boxes(tight)),
             moved=moved,
             pred_ious=for_all_boxes(given_ious + share * (ious - given_ious)),
             given_ious=for_all_boxes(given_ious),
             class_probs=for_all_boxes(class_probs),
             reliability=for_all_boxes(reliability),
         )
+        if maps:
+            # A box that was held back must not cut its mask short.
+            bounds = among_the_boxes(enclosing(tight, given + steps))
+            slots = (moved.long().cumsum(0) - 1).where(moved, -1)
+            regions = widened(given, self.network.context)
+            result.set(UNDRAWN, UndrawnMasks(image, MaskMaps(*maps), regions, slots, bounds))
+        return result
 
     def _look(self, image: Tensor, boxes: Tensor, classes: Tensor) -> tuple[Tensor, ...]:
-        """The edges, the IoU before and after, and the probability of the class."""
+        """The edges, the IoU before and after, the probability of the class, and any masks."""
         crops = self.crops(image, boxes).to(classes.device, non_blocking=True)
         # ONNX Runtime's norms cannot take an empty batch.
         spare = 1 - min(crops.shape[0], 1)
@@ -143,7 +163,8 @@ class Zoom(nn.Module):
         labels = torch.cat([classes, classes.new_zeros(spare)])
         outputs = self.network(crops, labels)
         own = outputs.class_logits.softmax(1).gather(1, labels[:, None])[:, 0]
-        results = outputs.edges, *outputs.iou_logits.sigmoid().unbind(1), own
+        given_ious, ious = outputs.iou_logits.sigmoid().unbind(1)
+        results = outputs.edges, given_ious, ious, own, *(outputs.masks or ())
         return tuple(values[: classes.shape[0]] for values in results)
 
     def tighten(self, image: Tensor, detections: Instances, score_thresh: float) -> Instances:
@@ -155,6 +176,9 @@ class Zoom(nn.Module):
         earlier = result.pred_ious if result.has("pred_ious") else zoomed.pred_ious
         result.pred_boxes = Boxes(zoomed.pred_boxes.tensor / scale)
         result.pred_ious = zoomed.pred_ious.where(zoomed.moved, earlier)
+        if zoomed.has(UNDRAWN):
+            result.get_fields().pop("pred_masks", None)
+            result.set(UNDRAWN, zoomed.get(UNDRAWN))
         keep, scores = self.rescoring(zoomed, detections.scores, classes)
         passing = rows_where(scores > score_thresh)
         result = result[keep[passing]]
