@@ -218,7 +218,8 @@ def test_a_failed_download_is_told_at_once_and_its_advice_works(hub, tmp_path):
         assert torch.equal(adapter.model.stem_0.weight, source.stem[0].weight)
 
 
-def test_cached_weights_need_no_connection(hub):
+def test_cached_weights_need_no_connection(monkeypatch, hub):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 10**9)
     weights = save(timm.create_model("test_convnext").state_dict())
     hub.files = {"timm/test_convnext.r160_in1k/model.safetensors": weights}
     first = m.TimmBackbone(name="test_convnext")
