@@ -63,15 +63,14 @@ def predict(predictor: Predictor, sources: Sequence[Source], output: Path, wante
     if wanted.measurements and not predictor.has_masks:
         raise UserError("--measure needs a run with masks: train on labels that have polygons")
     outputs = Outputs(output, "predict", [source.path for source in sources])
-    has_class_list = wanted.yolo or wanted.labels == "yolo"
-    names = OutputNames(sources, reserved=[CLASS_LIST.stem] if has_class_list else [])
+    names = OutputNames(sources, reserved=[CLASS_LIST.stem] if wanted.yolo else [])
     derived = DerivedFiles(outputs, names, predictor.class_names)
     index_file, results_file = output / "images.json", output / "coco_instances_results.json"
     outputs.claim(index_file, results_file, *_first_files(derived, sources, wanted))
     shown_thresh = _LIKELY if wanted.shown_thresh is None else wanted.shown_thresh
     labelling = rule = None
     if wanted.labels:
-        labelling = Labelling(outputs, names, wanted.labels, _review_thresh(predictor, wanted))
+        labelling = Labelling(outputs, sources, wanted.labels, _review_thresh(predictor, wanted))
     if wanted.labels or wanted.promise:
         rule = predictor.rule_for(wanted.promise or Promise())
         logger.info(rule.summary)
@@ -79,7 +78,8 @@ def predict(predictor: Predictor, sources: Sequence[Source], output: Path, wante
     findings, unread = _detect_all(predictor, sources, rule)
     categories = predictor.categories
     images, results = _as_coco(findings, names, categories)
-    index = {"info": {}, "images": images, "categories": categories, "annotations": []}
+    # An empty list of annotations would label every image as background.
+    index = {"info": {}, "images": images, "categories": categories}
     outputs.write_json(index_file, index)
     outputs.write_json(results_file, results)
     logger.info(f"{len(results)} detections in {len(images)} images: {results_file}")

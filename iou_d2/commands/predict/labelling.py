@@ -8,8 +8,9 @@ from typing import NamedTuple
 from ...data.formats import unreviewed
 from ...data.images import WhiteLevels, encode_image
 from ...errors import UserError
-from ...files import read_bytes
+from ...files import read_bytes, replacing
 from ...outputs import Outputs
+from .derived import CLASS_LIST
 from .frames import Findings, Found, Source
 from .label_formats import FORMATS, LabelledImage, as_label
 from .measurements import as_csv
@@ -44,9 +45,11 @@ class Labelling:
         least_score: from which a box that is not accepted is put up for review.
     """
 
-    def __init__(self, outputs: Outputs, names: OutputNames, form: str, least_score: float) -> None:
-        self.outputs, self.names, self.least_score = outputs, names, least_score
-        self.format = FORMATS[form]
+    def __init__(
+        self, outputs: Outputs, sources: Sequence[Source], form: str, least_score: float
+    ) -> None:
+        self.outputs, self.format, self.least_score = outputs, FORMATS[form], least_score
+        self.names = OutputNames(sources, [CLASS_LIST.stem], flat=True)
         for folder in (outputs.folder / _ACCEPTED, outputs.folder / _REVIEW):
             if folder.exists():
                 raise UserError(
@@ -76,7 +79,7 @@ class Labelling:
                     if is_still
                     else encode_image(frame.read(), ".png")
                 )
-                self.outputs.write(path, content)
+                _hand_over(path, content)
         total = sum(len(image.labelled.labels) for image in images)
         accepted = total - sum(image.to_review for image in others)
         logger.info(
@@ -114,17 +117,26 @@ class Labelling:
                 for path, content, own in files
                 if own
             ]
-            self.outputs.write(folder / unreviewed.MARKER, unreviewed.marker_for(listed))
+            _hand_over(folder / unreviewed.MARKER, unreviewed.marker_for(listed))
         for path, content, _ in files:
-            self.outputs.write(folder / path, content)
+            _hand_over(folder / path, content)
         return {
             (image.source, image.frame): folder / within / image.labelled.name for image in images
         }
 
     def _write_order(self, images: list[_Image]) -> None:
-        rows: list[list] = [["file_name", "accepted", "to_review", "expected_corrections"]]
+        rows: list[list] = [
+            ["file_name", "source", "accepted", "to_review", "expected_corrections"]
+        ]
         for image in images:
             name, _, labels = image.labelled
             counts = len(labels) - image.to_review, image.to_review
-            rows.append([name.as_posix(), *counts, round(image.corrections, 2)])
+            source = self.names.file_name(image.source)
+            rows.append([name.as_posix(), source, *counts, round(image.corrections, 2)])
         self.outputs.write(self.outputs.folder / _ORDER, as_csv(rows))
+
+
+def _hand_over(path: Path, content: bytes) -> None:
+    """It is the user's data from here on. Readers would pass over a recorded output."""
+    with replacing(path) as file:
+        file.write(content)

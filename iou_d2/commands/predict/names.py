@@ -19,11 +19,16 @@ class OutputNames:
 
     Args:
         reserved: stems in the top folder that no input may have.
+        flat: b/a.jpg gives b_a.txt, as some labelling tools do not look in subfolders.
     """
 
-    def __init__(self, sources: Sequence[Source], reserved: Iterable[str] = ()) -> None:
+    def __init__(
+        self, sources: Sequence[Source], reserved: Iterable[str] = (), flat: bool = False
+    ) -> None:
         self.root = Path(os.path.commonpath([source.path.parent for source in sources]))
         paths = {source: source.path.relative_to(self.root) for source in sources}
+        if flat:
+            paths = {source: Path("_".join(path.parts)) for source, path in paths.items()}
         self._stems: dict[Source, Path] = {}
         self._taken: set[str] = set()
         self._numbered: set[str] = set()  # the stems whose frames would clash with a taken one

@@ -33,7 +33,7 @@ def find_description(export: ExportFolder) -> Path | None:
     found = [
         path
         for path in export.with_suffix(".yaml", ".yml")
-        if path.stem == "data" or text_has(path, keys)
+        if (path.stem == "data" or text_has(path, keys)) and not _is_of_a_batch(path, export)
     ]
     found = found or [
         path for path in export.with_suffix(".data") if text_has(path, r"^classes\s*=")
@@ -49,6 +49,13 @@ def find_description(export: ExportFolder) -> Path | None:
         )
     export.note(f"descriptions are left out, as {first.name} applies", sorted(set(found) - {first}))
     return first
+
+
+def _is_of_a_batch(path: Path, export: ExportFolder) -> bool:
+    """Labels that were added to a folder, as `predict` writes them: they have no split of their
+    own, and a list of their classes."""
+    has_classes = path.parent != export.root and path.with_name("classes.txt").is_file()
+    return has_classes and text_has(path, r"^train: images$", r"^val: images$")
 
 
 class Description:
@@ -127,6 +134,7 @@ class Description:
             lists.append(SplitList(split, images, Path(self.export.root.anchor)))
         for_training = [entry for entry in lists if entry.split == "train"]
         if for_training and not any(entry.images for entry in for_training):
+            self.export.refuse_unreviewed()
             stated = next("/".join(parts) for _, split, parts in entries if split == "train")
             start = f"`path`, {self.settings['path']}" if "path" in self.settings else "its folder"
             raise UserError(f"{self.path}: there are no images at {stated}, starting from {start}")

@@ -11,7 +11,7 @@ from PIL import Image
 
 from iou_d2 import Predictor
 from iou_d2.cli.main import main
-from iou_d2.commands.predict import find_sources, job
+from iou_d2.commands.predict import Wanted, find_sources, job
 from iou_d2.errors import UserError
 from tests.support import runs
 from tests.support.commands import predict
@@ -159,7 +159,7 @@ def test_batches_give_what_single_images_give(base_run, shapes, tmp_path, monkey
     for device in ("cpu", "cuda"):  # only the size of a batch follows from this
         predictor.model = SimpleNamespace(device=torch.device(device))
         with pytest.raises(UserError, match="1 of 7 files"):
-            job.predict(predictor, sources, tmp_path / device)
+            job.predict(predictor, sources, tmp_path / device, Wanted())
     assert sizes == [1] * 15 + [3, 8, 2, 2]
     single, batched = (runs.results(tmp_path / device) for device in ("cpu", "cuda"))
     assert [x["image_id"] for x in single] == [x["image_id"] for x in batched]
@@ -171,7 +171,7 @@ def test_a_longer_video_needs_no_more_memory(base_run, tmp_path):
     for count in (15, 15, 75):  # the first time also imports
         sources = find_sources([make_video(tmp_path / "a.avi", range(count), size)])
         tracemalloc.start()
-        job.predict(predictor, sources, tmp_path / f"out{count}", picture_thresh=0.5)
+        job.predict(predictor, sources, tmp_path / f"out{count}", Wanted(pictures=True))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < peaks[1] + 10 * 3 * size[0] * size[1]

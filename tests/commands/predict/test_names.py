@@ -32,3 +32,10 @@ def test_no_two_inputs_share_an_output_on_any_file_system():
         written += {x.parent for x in written if x.parent.suffix}
         seen = {unicodedata.normalize("NFC", str(path)).lower() for path in written}
         assert len(seen) == len(written)
+
+
+def test_flat_names_have_no_folders_and_still_differ():
+    sources = [Source(Path("/in", name), "still") for name in ("b/a.jpg", "b_a.jpg", "b/c/d.jpg")]
+    names = OutputNames(sources, flat=True)
+    written = [names.of(source, ".txt").as_posix() for source in sources]
+    assert written == ["b_a_jpg.txt", "b_a_jpg~2.txt", "b_c_d.txt"]
