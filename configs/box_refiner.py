@@ -28,7 +28,9 @@ model = L(BoxRefiner)(
             width=48,
             masks=False,  # train_net.py takes this from the data
         ),
-        lessons=L(ZoomJitter)(boxes_per_image=4, noise=[0.02, 0.19], negative_fraction=0.2),
+        lessons=L(ZoomJitter)(
+            boxes_per_image=4, noise=[0.02, 0.19], negative_fraction=0.2, label_noise=0.0
+        ),
         min_score=0.12,
         rescoring=L(Rescoring)(
             odds_power=4.0,

@@ -126,6 +126,7 @@ def test_every_command(train, shapes, tmp_path):
         "train.ema=True",
         "optimizer.fused=False",
     ]
+    zoom_alone = ["--config-file", "box_refiner.py", *few, on_gpu[-1]]
     commands = [
         [
             "train",
@@ -145,7 +146,9 @@ def test_every_command(train, shapes, tmp_path):
         ["refine", run, val, "--output", tmp_path / "a.json"],
         ["refine", run, val, "--output", tmp_path / "b.json", "--set", "model.zoom=None"],
         ["report", run, "--max-images", "1"],
-        ["audit", val, "--output", tmp_path / "audit", *few, on_gpu[-1]],
+        ["calibrate", run],
+        ["audit", val, "--output", tmp_path / "audit", *zoom_alone],
+        ["tighten", val, "--output", tmp_path / "tighten", "--clean", val, *zoom_alone[2:]],
         [
             "compare",
             *train.arguments("")[:2],

@@ -130,7 +130,7 @@ def _simpler_forms(trained: TrainedModel) -> dict[str, TrainedModel]:
 
 def _overlaps(results: list[dict], objects: list[dict]) -> np.ndarray:
     """[results, objects] IoUs, and 0 for another class or a crowd."""
-    return same_class_ious(results, objects) * [not item["iscrowd"] for item in objects]
+    return np.where([item["iscrowd"] for item in objects], 0, same_class_ious(results, objects))
 
 
 def _corners(item: dict) -> list[float]:

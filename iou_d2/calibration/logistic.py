@@ -1,6 +1,7 @@
 """A logistic model of what a box's score and predicted IoU are worth."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,8 +9,6 @@ from torch import Tensor
 
 _LEAST = 1e-3  # keeps a logit finite
 _STEPS = 100
-# The pull towards the prior's weights, which matters only where there are few boxes.
-_PULL = 0.3
 
 
 def features(scores: Tensor, pred_ious: Tensor) -> Tensor:
@@ -21,8 +20,17 @@ def features(scores: Tensor, pred_ious: Tensor) -> Tensor:
     return torch.stack(columns, 1)
 
 
-# The weights with which the model gives back the one or the other.
-THE_IOU, THE_SCORE = map(tuple, np.eye(7)[:2].tolist())
+class Prior(NamedTuple):
+    """A fit is pulled towards these weights, which matters only where there are few boxes."""
+
+    weights: tuple[float, ...]
+    pull: float
+
+
+# With these the model gives back the one or the other. An IoU says far more about a box than a
+# right or wrong does, so its fit needs less of a pull.
+THE_IOU = Prior((1, 0, 0, 0, 0, 0, 0), pull=0.02)
+THE_SCORE = Prior((0, 1, 0, 0, 0, 0, 0), pull=1.0)
 
 
 def predict(weights: Sequence[float], scores: Tensor, pred_ious: Tensor) -> Tensor:
@@ -34,17 +42,17 @@ def predict_for(weights: Sequence[float], boxes: np.ndarray) -> np.ndarray:
     return predict(weights, *_columns(boxes)).numpy()
 
 
-def fit(boxes: np.ndarray, targets: np.ndarray, prior: Sequence[float]) -> list[float]:
+def fit(boxes: np.ndarray, targets: np.ndarray, prior: Prior) -> list[float]:
     """For targets from 0 to 1. Each step minimises a bound on the loss, so none can overshoot."""
-    x, start = features(*_columns(boxes)).numpy(), np.array(prior)
+    x, start = features(*_columns(boxes)).numpy(), np.array(prior.weights, float)
     weights = start
     for _ in range(_STEPS):
         logits = x @ weights
         # Jaakkola and Jordan's curvature, which is 1/4 at 0.
         spread = np.maximum(abs(logits), _LEAST)
         curvature = np.tanh(spread / 2) / (2 * spread)
-        system = x.T @ (x * curvature[:, None]) + _PULL * np.eye(len(start))
-        weights = np.linalg.solve(system, x.T @ (targets - 0.5) + _PULL * start)
+        system = x.T @ (x * curvature[:, None]) + prior.pull * np.eye(len(start))
+        weights = np.linalg.solve(system, x.T @ (targets - 0.5) + prior.pull * start)
     return weights.tolist()
 
 

@@ -67,7 +67,7 @@ class Rule:
         summary: what it promises and what it accepts, or why it accepts nothing.
     """
 
-    weights: tuple[float, ...] = logistic.THE_SCORE
+    weights: tuple[float, ...] = logistic.THE_SCORE.weights
     threshold: float = math.inf
     limit: int | None = None
     summary: str = ""
@@ -81,14 +81,15 @@ class Rule:
     def accepts(self, found: Instances) -> Tensor:
         """[R] bool, for all of one image's detections."""
         chances = self.chances(found).numpy()
-        return torch.from_numpy(self._among(chances, _ranks(np.zeros(len(chances)), chances)))
+        return torch.from_numpy(self.among(chances, _ranks(np.zeros(len(chances)), chances)))
 
     def accepts_in(self, boxes: np.ndarray) -> np.ndarray:
         """The same for a table of held-out boxes."""
         chances = logistic.predict_for(self.weights, boxes)
-        return self._among(chances, _ranks(boxes["image"], chances))
+        return self.among(chances, _ranks(boxes["image"], chances))
 
-    def _among(self, chances: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+    def among(self, chances: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+        """The same from each box's chance, and its place in its image."""
         return (chances >= self.threshold) & (ranks < (self.limit or math.inf))
 
 
@@ -127,7 +128,7 @@ def _tested_rule(held_out: HeldOut, promise: Promise) -> Rule:
     ranks, chosen = _ranks(images, chances), Rule(tuple(weights))
     gains = is_right - promise.precision
     for bet in _planned_bets(chosen, images[planning], chances[planning], count, promise):
-        accepted = bet.rule._among(chances, ranks)
+        accepted = bet.rule.among(chances, ranks)
         by_image = np.bincount(images, gains * accepted, held_out.images)[count:]
         if np.log1p(bet.size * by_image).cumsum().max(initial=0) < -math.log1p(-promise.confidence):
             break
@@ -144,7 +145,7 @@ def _planned_bets(
     limits = np.unique(np.round(_LIMIT_STEP ** np.arange(steps))).astype(int).tolist()
     for threshold, limit in product(_THRESHOLDS.tolist(), limits):
         candidate = replace(rule, threshold=threshold, limit=limit)
-        accepted = candidate._among(chances, ranks)
+        accepted = candidate.among(chances, ranks)
         gains = np.bincount(images, (chances - promise.precision) * accepted, count)
         if gains.sum() > 0:
             variance = _CLUSTERING * (chances * (1 - chances))[accepted].sum() / count

@@ -1,4 +1,4 @@
-"""How `refine` and `audit` are told to read labels: by the keys of `data` that `train` has."""
+"""How commands are told to read labels: by the keys of `data` that `train` has."""
 
 import argparse
 from collections.abc import Sequence
@@ -17,6 +17,22 @@ def add_label_arguments(parser: argparse.ArgumentParser, other_settings: str) ->
         nargs="*",
         metavar="key=value",
         help=f"data.format, data.exclude and data.min_score as for train, and {other_settings}",
+    )
+
+
+def add_data_set_arguments(parser: argparse.ArgumentParser) -> None:
+    """For a command that trains on a data set in order to correct it."""
+    add = parser.add_argument
+    add("data", type=Path, metavar="DATA", help="an exported folder, a COCO file or a data.yaml")
+    add("--output", required=True, type=Path, metavar="DIR")
+    add_label_arguments(parser, "settings of the training, such as train.max_iter=2000")
+    add(
+        "--show",
+        type=int,
+        default=60,
+        choices=range(1, 1001),
+        metavar="N",
+        help="boxes in each part of the page (default: 60)",
     )
 
 

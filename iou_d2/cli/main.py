@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import audit, calibrate, compare, demo, export, predict, refine, report, train
+from . import audit, calibrate, compare, demo, export, predict, refine, report, tighten, train
 from .console import guarded
 from .startup import import_for_prediction
 
@@ -14,6 +14,7 @@ COMMANDS = {
     "calibrate": calibrate,
     "refine": refine,
     "audit": audit,
+    "tighten": tighten,
     "report": report,
     "export": export,
     "compare": compare,

@@ -8,6 +8,7 @@ from ..data.box_files import BoxFile, Entry
 from ..data.dataset import Dataset, positions_among
 from ..data.formats.coco import CocoLabels
 from ..data.images import encode_image
+from ..data.sources import labelled
 from ..drawing import gallery
 from ..errors import UserError
 from ..evaluation.evaluator import HEADLINE
@@ -19,11 +20,12 @@ from .refined_boxes import (
     by_image,
     close_ups,
     corners,
-    images_with_boxes,
+    judged,
     loosest_first,
+    movable_in,
     moves_of,
+    read_all,
     sized,
-    with_support,
 )
 
 logger = logging.getLogger(__name__)
@@ -97,8 +99,8 @@ class Refinement:
         """Edits the entries. Returns the moves, and the entries that proved to be duplicates."""
         moves: list[Move] = []
         duplicates: list[Entry] = []
-        images = images_with_boxes(self.boxes.images, refiner.white_levels, failures)
-        for path, image, entries in images:
+        images = read_all(movable_in(self.boxes.images), refiner.white_levels, failures)
+        for (path, _, entries), image in images:
             scores = [entry.score for entry in entries] if rescore else None
             result = refiner(image, corners(entries), [entry.name for entry in entries], scores)
             del image  # before the next is read
@@ -133,24 +135,24 @@ class Refinement:
             found[path.resolve()] += [
                 as_result(entry) for entry in entries if labels[entry.name] is not None
             ]
-        results = [found.pop(Path(record["file_name"]).resolve(), []) for record in truth.records]
-        if found:
-            raise UserError(f"{next(iter(found))} has boxes, but is not in {truth.source}")
-        # In an image that was never labelled, a true object would count as a false detection.
-        scored = [index for index, item in enumerate(truth.records) if item.get("labelled", True)]
-        labelled = truth.with_records([truth[index] for index in scored])
-        return score(labelled, [results[index] for index in scored]).summary()
+        paths = {
+            record["file_name"]: Path(record["file_name"]).resolve() for record in truth.records
+        }
+        if strays := found.keys() - set(paths.values()):
+            raise UserError(f"{min(strays)} has boxes, but is not in {truth.source}")
+        truth = labelled(truth)
+        return score(truth, [found[paths[item["file_name"]]] for item in truth.records]).summary()
 
     def _list_loosest(self, moves: list[Move], refiner: Refiner, count: int) -> None:
         confident = [
             move for move in moves if move.entry.score is None or move.entry.score >= _LISTED_SCORE
         ]
         shortlist = loosest_first(confident or moves)[: _SHORTLIST_FACTOR * count]
-        judged = []
+        supported = []
         for image, own in by_image(shortlist, refiner.white_levels):
-            judged += with_support(refiner, image, own)
+            supported += judged(refiner, image, own)
             del image  # before the next is read
-        loosest, rows, captions = loosest_first(judged)[:count], [], []
+        loosest, rows, captions = loosest_first(supported)[:count], [], []
         logger.info(f"Most likely loose ({self.picture}):")
         for rank, move in enumerate(loosest, 1):
             rows.append(move.row(rank) | {"given_bbox": move.entry.box, "bbox": sized(move.after)})

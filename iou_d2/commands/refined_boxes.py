@@ -1,26 +1,28 @@
-"""What `refine` and `audit` share: a refiner's moves of a file's boxes, and how they are ranked."""
+"""A refiner's moves of a file's boxes: how they are made, ranked and shown."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import torch
 from detectron2.structures import Instances
 from tqdm import tqdm
 
+from .. import page
 from ..data.box_files import Entry, ImageBoxes
-from ..data.images import WhiteLevels, read_image
+from ..data.images import WhiteLevels, encode_image, read_image
 from ..data.loaders import attempt, prefetched
 from ..data.mapper import as_planes
 from ..drawing import close_up
 from ..errors import UserError
-from ..inference.refiner import Refiner
+from ..inference.refiner import ArrayInterface
 from ..masks import Patch
 from ..modeling.boxes import clip, iou
-from ..modeling.zoom.edge_agreement import edge_agreement
+from ..modeling.zoom.judging import judge
 
 # A box with more support than this may well be right, so it is never flagged.
 _MOST_SUPPORT = 0.1
@@ -43,7 +45,9 @@ class Move:
     given_iou: float
     pred_iou: float
     overlap: float  # of the two boxes
-    support: float | None = None  # that the pixels give to the old box's edges; only zoom tells
+    # Zoom's `Judgement` of the old box.
+    support: float | None = None
+    class_probs: torch.Tensor | None = None
 
     @property
     def looseness(self) -> float:
@@ -66,17 +70,20 @@ class Move:
             self.entry.reshape_to(mask, self.image_size, None if self.entry.score is None else box)
         else:
             self.entry.move_to(box)
+        if "pred_iou" in self.entry.fields:  # it was of the old box
+            self.entry.fields["pred_iou"] = round(self.pred_iou, 4)
 
     def row(self, rank: int) -> dict:
-        """What both commands' lists say of it."""
-        fields = self.entry.fields
-        ids = {key: fields[key] for key in ("id", "image_id", "category_id") if key in fields}
         names = ("looseness", "support", "overlap", "given_iou", "pred_iou")
         figures = {name: getattr(self, name) for name in names}
         rounded = {name: round(value, 4) for name, value in figures.items() if value is not None}
-        return (
-            {"rank": rank, "file_name": str(self.image), "class": self.entry.name} | ids | rounded
-        )
+        place = {"rank": rank, "file_name": str(self.image), "class": self.entry.name}
+        return place | ids_of(self.entry) | rounded
+
+
+def ids_of(entry: Entry) -> dict:
+    keys = ("id", "image_id", "category_id")
+    return {key: entry.fields[key] for key in keys if key in entry.fields}
 
 
 def loosest_first(moves: Sequence[Move], flag_above: float = FLAG_ABOVE) -> list[Move]:
@@ -88,7 +95,7 @@ def loosest_first(moves: Sequence[Move], flag_above: float = FLAG_ABOVE) -> list
 
 
 def corners(entries: list[Entry]) -> np.ndarray:
-    boxes = np.array([entry.box for entry in entries])
+    boxes = np.reshape([entry.box for entry in entries], (-1, 4))
     return np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
 
 
@@ -118,56 +125,91 @@ def moves_of(path: Path, entries: list[Entry], refined: Instances) -> dict[int, 
     return moves
 
 
-def with_support(refiner: Refiner, image: np.ndarray, moves: list[Move]) -> list[Move]:
-    """For the moves of one image."""
-    zoom = getattr(refiner.model, "zoom", None)
+def judged(model: ArrayInterface, image: np.ndarray, moves: list[Move]) -> list[Move]:
+    """The moves of one image, with zoom's judgement if the model has zoom."""
+    zoom = getattr(model.model, "zoom", None)
     if zoom is None or not moves:
         return moves
     boxes = clip(torch.tensor([move.before for move in moves]), image.shape[:2])
     labels = torch.tensor([move.label for move in moves])
-    supports = edge_agreement(zoom, as_planes(image, refiner.input_format), boxes, labels).tolist()
-    return [replace(move, support=value) for move, value in zip(moves, supports, strict=True)]
+    judgement = judge(zoom, as_planes(image, model.input_format), boxes, labels)
+    return [
+        replace(move, support=float(support), class_probs=probs)
+        for move, support, probs in zip(moves, *judgement, strict=True)
+    ]
 
 
-def images_with_boxes(
+def movable_in(images: Sequence[ImageBoxes]) -> list[ImageBoxes]:
+    """The images that have movable entries, with only those."""
+    narrowed = (
+        image._replace(entries=[entry for entry in image.entries if entry.movable])
+        for image in images
+    )
+    return [image for image in narrowed if image.entries]
+
+
+def read_all(
     images: Sequence[ImageBoxes], levels: WhiteLevels | None, failures: list[UserError]
-) -> Iterator[tuple[Path, np.ndarray, list[Entry]]]:
-    """Each image with its movable entries. One that cannot be read goes to `failures`."""
-    work = [image for image in images if any(entry.movable for entry in image.entries)]
+) -> Iterator[tuple[ImageBoxes, np.ndarray]]:
+    """An image that cannot be read goes to `failures`."""
 
     def read(image: ImageBoxes) -> np.ndarray | UserError:
         return attempt(partial(read_image, white_levels=levels), image.path)
 
-    decoded = prefetched(read, work, lambda image: 3 * image.size[0] * image.size[1])
-    for path, _, entries in tqdm(work, "Refining", leave=False, mininterval=1):
+    decoded = prefetched(read, images, lambda image: 3 * image.size[0] * image.size[1])
+    for image in tqdm(images, "Refining", leave=False, mininterval=1):
         if isinstance(pixels := next(decoded), UserError):
             failures.append(pixels)
         else:
-            yield path, pixels, [entry for entry in entries if entry.movable]
+            yield image, pixels
         del pixels  # before the next is read
 
 
-def by_image(
-    moves: Sequence[Move], levels: WhiteLevels | None
-) -> Iterator[tuple[np.ndarray, list[Move]]]:
+class _InImage(Protocol):
+    @property
+    def image(self) -> Path: ...
+
+
+def by_image[T: _InImage](
+    items: Sequence[T], levels: WhiteLevels | None
+) -> Iterator[tuple[np.ndarray, list[T]]]:
     """Each image is read once."""
     grouped = defaultdict(list)
-    for move in moves:
-        grouped[move.image].append(move)
+    for item in items:
+        grouped[item.image].append(item)
     for path, own in grouped.items():
         yield read_image(path, levels), own
+
+
+def drawn[T: _InImage](
+    items: Sequence[T], levels: WhiteLevels | None, draw: Callable[[np.ndarray, T], np.ndarray]
+) -> list[np.ndarray]:
+    """A picture for each item. Only one image is held at a time."""
+    tiles: dict[int, np.ndarray] = {}
+    for image, own in by_image(items, levels):
+        tiles |= {id(item): draw(image, item) for item in own}
+        del image
+    return [tiles[id(item)] for item in items]
 
 
 def close_ups(
     moves: list[Move], levels: WhiteLevels | None, captions: list[str] | None = None
 ) -> list[np.ndarray]:
-    """One for each move. Only one image is held at a time."""
-    texts, tiles = dict(zip(map(id, moves), captions or [], strict=False)), {}
-    for image, own in by_image(moves, levels):
-        for move in own:
-            caption = texts.get(id(move), "")
-            tiles[id(move)] = close_up(
-                image, move.before, move.after, caption=caption, masks=move.masks
-            )
-        del image
-    return [tiles[id(move)] for move in moves]
+    texts = dict(zip(map(id, moves), captions or [], strict=False))
+
+    def draw(image: np.ndarray, move: Move) -> np.ndarray:
+        caption = texts.get(id(move), "")
+        return close_up(image, move.before, move.after, caption=caption, masks=move.masks)
+
+    return drawn(moves, levels, draw)
+
+
+def cards_of(moves: list[Move], remarks: list[str], levels: WhiteLevels | None) -> str:
+    """For a page: each old box beside the new one."""
+    cards = []
+    rows = zip(moves, remarks, close_ups(moves, levels), strict=True)
+    for rank, (move, remark, tile) in enumerate(rows, 1):
+        old, new = (list(map(round, sized(box))) for box in (move.before, move.after))
+        caption = f"{rank}. {move.entry.name}, {remark}\n{move.image.name}\nold {old}\nnew {new}"
+        cards.append(page.card(encode_image(tile), caption))
+    return page.group("cards", cards)

@@ -145,7 +145,7 @@ def boxes_of(annotations: list[dict], size: tuple[int, ...]) -> Instances:
     sized = torch.tensor(
         [item["bbox_mode"] == BoxMode.XYWH_ABS for item in objects], dtype=torch.bool
     )
-    boxes[:, 2:] += boxes[:, :2] * sized[:, None]
+    boxes[sized, 2:] += boxes[sized, :2]
     instances = _instances(size, boxes, [item["category_id"] for item in objects])
     instances.gt_segmentations = np.fromiter((item.get("segmentation") for item in objects), object)
     return instances

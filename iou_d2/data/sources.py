@@ -137,7 +137,7 @@ def _read_export(data: Mapping[str, Any], wanted: list[Split], earlier: Sides) -
         unsplit = next(part for part in parts if part.split is None)
         logger.info(f"Labels that are in no split are trained on: {unsplit.source}")
     if wanted == ["val"] and (for_val or for_test) and not data["val_images"]:
-        return Splits(val=_labelled(_checked(for_val or for_test)))
+        return Splits(val=labelled(_checked(for_val or for_test)))
     if for_val and for_test and not for_training:
         raise UserError(f"{data['path']} has splits for validation and test, but none for training")
 
@@ -155,7 +155,7 @@ def _read_export(data: Mapping[str, Any], wanted: list[Split], earlier: Sides) -
         if isinstance(parts[0], FileLabels):
             # Without a list of the classes, each split shows only those that it has objects of.
             rest = Dataset(rest.source, rest.records, merged([rest, val]).categories)
-        return Splits(rest, _labelled(val))
+        return Splits(rest, labelled(val))
     if val:
         logger.warning(f"{val.source} has all the training images, so it cannot be for validation")
     return _drawn(train, data, earlier, train)
@@ -171,7 +171,7 @@ def _divided(dataset: Dataset, splits: dict[Path, str | None]) -> tuple[Dataset,
     return dataset.with_records(records["train"]), val or None
 
 
-def _labelled(dataset: Dataset) -> Dataset:
+def labelled(dataset: Dataset) -> Dataset:
     """A true object in an image that was never labelled would count as a false detection."""
     return dataset.with_records([item for item in dataset.records if item.get("labelled", True)])
 
@@ -202,7 +202,7 @@ def _drawn(dataset: Dataset, data: Mapping[str, Any], earlier: Sides, usable: Da
         logger.warning("There is no validation split, and no images with objects can be held out")
         return Splits(dataset)
     if not fixed:
-        total = len(_labelled(dataset))
+        total = len(labelled(dataset))
         logger.info(f"There is no validation split: holding out {len(val)} of {total} images")
     held = Dataset(f"the images held out of {dataset.source}", val, dataset.categories)
     return Splits(usable.with_records(train), held, sorted(names))
@@ -239,7 +239,7 @@ def prepared(
     filter_unlabelled: bool = False,
 ) -> Dataset:
     """Numbered as `classes`, with the scale of its deep images, and without unwanted images."""
-    dataset = (_labelled(dataset) if filter_unlabelled else dataset).with_classes(classes)
+    dataset = (labelled(dataset) if filter_unlabelled else dataset).with_classes(classes)
     levels = dict(levels or white_levels(dataset))
     records = [
         item | {"white_levels": levels} if item["deep"] else item for item in dataset.records

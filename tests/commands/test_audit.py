@@ -1,14 +1,18 @@
 import shutil
 import signal
 from collections import Counter
+from copy import deepcopy
 
 import cv2
 import numpy as np
 import pytest
+import torch
+from detectron2.structures import Boxes, Instances
 
-from iou_d2 import Refiner
+from iou_d2 import Predictor, Refiner
 from iou_d2.cli.main import main
 from iou_d2.commands import refined_boxes as moves
+from iou_d2.commands.own_models import OwnModels
 from iou_d2.modeling import Zoom
 from tests.support import oracles, runs
 from tests.support.annotations import corners
@@ -23,12 +27,14 @@ def test_close_ups_read_each_image_once_and_keep_their_order(tmp_path, monkeypat
     for grey in (50, 90):
         cv2.imwrite(str(tmp_path / f"{grey}.png"), np.full((99, 99, 3), grey, np.uint8))
     box = [30, 30, 60, 60]
-    listed = [moves.Move(tmp_path / f"{x}.png", None, 0, box, box, 0, 0, 1) for x in (90, 50, 90)]
+    figures = (99, 99), (None, None), 0, box, box, 0, 0, 1
+    listed = [moves.Move(tmp_path / f"{x}.png", None, *figures) for x in (90, 50, 90)]
     assert [x[120, 120, 0] for x in moves.close_ups(listed, None)] == [90, 50, 90]
     assert len(reads) == 2
 
 
-QUICK = [*ZOOM_SETTINGS, "train.max_iter=1"]
+ZOOM_ALONE = ["--config-file", "box_refiner.py", *ZOOM_SETTINGS]
+QUICK = [*ZOOM_ALONE, "train.max_iter=1"]
 
 
 @pytest.mark.parametrize("count", [2, 7])
@@ -36,14 +42,14 @@ def test_audit_judges_each_box_once_by_a_model_that_did_not_see_it(tmp_path, mon
     names = [f"images/{k}.png" for k in range(count)]
     description = {"data.yaml": "train: images\nval: images\nnames: [cat]"}
     data = write(tmp_path / "data", yolo(*names) | description | {"other.json": coco(names[0])})
-    judged, refine = [], Refiner.__call__
+    judged, refine = [], Refiner.refine
 
     def noting(refiner, image, *boxes):
         taught = runs.read(refiner.cfg.data.train_json)["images"]
         judged.append(any((cv2.imread(x["file_name"]) == image).all() for x in taught))
         return refine(refiner, image, *boxes)
 
-    monkeypatch.setattr(Refiner, "__call__", noting)
+    monkeypatch.setattr(Refiner, "refine", noting)
     command = ["audit", str(data), "--output", str(tmp_path / "out"), *QUICK]
     assert main(command) == 1
     assert main([*command, "data.format=yolo"]) == 0
@@ -58,6 +64,8 @@ def test_audit_finds_loose_labels_and_corrects_only_those(shapes, tmp_path, caps
     data, truth = shutil.copytree(shapes, tmp_path / "data"), runs.read(shapes / "train.json")
     content = runs.read(shapes / "train.json")
     content["categories"][0]["name"] = NAME
+    for x in content["annotations"]:
+        del x["segmentation"]
     spoilt = content["annotations"][::12]
     for x in spoilt:
         left, top, width, height = x["bbox"]
@@ -70,7 +78,7 @@ def test_audit_finds_loose_labels_and_corrects_only_those(shapes, tmp_path, caps
         str(tmp_path / "out"),
         "--flag-above",
         "0.1",
-        *ZOOM_SETTINGS,
+        *ZOOM_ALONE,
     ]
     assert main(command) == 0
     assert runs.read(given) == content
@@ -104,6 +112,40 @@ def test_audit_finds_loose_labels_and_corrects_only_those(shapes, tmp_path, caps
     capsys.readouterr()
     assert main(command) == 0
     assert "steps to go" not in capsys.readouterr().out
+
+
+def test_audit_lists_wrong_classes_and_missing_objects(
+    zoom_run, content, shapes, tmp_path, monkeypatch
+):
+    """A stand-in detector knows the labels that were there, as our tiny one confuses classes."""
+    labels, model = deepcopy(content["annotations"]), Predictor(zoom_run)
+    images = [cv2.imread(str(shapes / x["file_name"])) for x in content["images"]]
+
+    def detect(_, image):
+        (image_id,) = [k for k, other in enumerate(images, 1) if (other == image).all()]
+        own = [x for x in labels if x["image_id"] == image_id]
+        boxes = Boxes(torch.tensor([corners(x["bbox"]) for x in own]))
+        classes = torch.tensor([x["category_id"] - 1 for x in own])
+        fields = {"pred_boxes": boxes, "pred_classes": classes, "scores": torch.ones(len(own))}
+        return {"instances": Instances((64, 64), **fields)}
+
+    monkeypatch.setattr(Predictor, "__call__", detect)
+    monkeypatch.setattr(OwnModels, "trained_on", lambda *_: model)
+    gone = [x for x in labels if x["image_id"] == 1] + labels[-1:]
+    content["annotations"] = [x for x in content["annotations"] if x not in gone]
+    for x in (renamed := content["annotations"][::4]):
+        x["category_id"] = x["category_id"] % 3 + 1
+    given = runs.write(tmp_path / "a.json", content)
+    output = tmp_path / "out"
+    assert main(["audit", str(given), "--image-root", str(shapes), "--output", str(output)]) == 0
+
+    missing = sorted(row["bbox"] for row in runs.read(output / "missing.json"))
+    assert np.allclose(missing, sorted(x["bbox"] for x in gone), atol=0.01)
+    wrong = {row["id"]: row["proposed_class"] for row in runs.read(output / "wrong_classes.json")}
+    assert wrong == {
+        x["id"]: model.class_names[labels[x["id"] - 1]["category_id"] - 1] for x in renamed
+    }
+    assert {"Wrong classes", "Objects without a label"} <= set(Page(output / "audit.html").text)
 
 
 def test_an_interrupted_audit_continues_as_it_advises(tmp_path, monkeypatch, capsys):

@@ -3,13 +3,16 @@ import shutil
 
 import cv2
 import numpy as np
+import pycocotools.mask as rle
 import pytest
 
 from iou_d2.cli.main import main
 from tests.support import oracles, runs
 from tests.support.annotations import corners
 from tests.support.commands import refine
-from tests.support.exports import LINE, advice, coco, write, yolo
+from tests.support.exports import LINE, advice, coco, labelme, read, shape, write, yolo
+
+CLASSES = ["ellipse", "rectangle", "triangle"]
 
 
 def refine_with_head(run, boxes, shapes, output, *arguments):
@@ -32,6 +35,7 @@ def test_refine_recovers_loosened_annotations(request, run, shapes, tmp_path):
     truth, loose = runs.read(shapes / "val.json"), runs.read(shapes / "val.json")
     rng = np.random.default_rng(0)
     for x in loose["annotations"]:
+        del x["segmentation"], x["area"]
         x.update(
             bbox=(x["bbox"] + rng.normal(0, 0.12, 4) * (x["bbox"][2:] * 2)).tolist(), note="mine"
         )
@@ -206,3 +210,58 @@ def test_unnamed_classes_can_be_named_in_either_advised_way(refiner_run, tmp_pat
     assert refine(*command, "--annotations", data / "data.yaml") == 0
     write(given, {"classes.txt": "ellipse"})
     assert refine(*command) == 0
+
+
+def labels_of_one_image(form, image, labels, has_polygons):
+    """A box or a polygon that is too large, for each label."""
+    shapes = [np.reshape(x["segmentation"], (-1, 2)) for x in labels]
+    shapes = [(1.15 * (points - points.mean(0)) + points.mean(0)).clip(0, 64) for points in shapes]
+    bounds = [np.stack([points.min(0), points.max(0)]) for points in shapes]
+    names = [CLASSES[x["category_id"] - 1] for x in labels]
+    if form == "labelme":
+        kind, shapes = ("polygon", shapes) if has_polygons else ("rectangle", bounds)
+        items = [shape(kind, x.tolist(), name) for x, name in zip(shapes, names, strict=True)]
+        return {"a.png": image, "a.json": labelme("a.png", *items, imageHeight=64, imageWidth=64)}
+    if form == "yolo":
+        rows = shapes if has_polygons else [np.stack([x.mean(0), x[1] - x[0]]) for x in bounds]
+        lines = [
+            " ".join(map(str, [CLASSES.index(name), *row.ravel() / 64]))
+            for row, name in zip(rows, names, strict=True)
+        ]
+        return {"a.png": image, "a.txt": "\n".join(lines), "classes.txt": "\n".join(CLASSES)}
+    annotations = [
+        x | {"bbox": [*low, *(high - low)], "segmentation": [points.ravel().tolist()]}
+        for x, (low, high), points in zip(labels, bounds, shapes, strict=True)
+    ]
+    if not has_polygons:
+        annotations = [x | {"segmentation": []} for x in annotations]
+    categories = [{"id": k, "name": name} for k, name in enumerate(CLASSES, 1)]
+    content = coco("a.png") | {"annotations": annotations, "categories": categories}
+    return {"a.png": image, "a.json": content}
+
+
+@pytest.mark.parametrize("has_polygons", [False, True])
+@pytest.mark.parametrize("form", ["coco", "yolo", "labelme"])
+def test_refine_gives_tight_polygons(refiner_run, image, content, tmp_path, form, has_polygons):
+    labels = [x for x in content["annotations"] if x["image_id"] == 1]
+    data = write(tmp_path / "data", labels_of_one_image(form, image, labels, has_polygons))
+    (output := tmp_path / "out").mkdir()
+    assert refine(refiner_run, data, output / "a.json" if form == "coco" else output) == 0
+    refined = read(output, image_root=str(data)).train.objects()
+    ious = []
+    for new, true in zip(refined, labels, strict=True):
+        ours, theirs = (rle.merge(rle.frPyObjects(x["segmentation"], 64, 64)) for x in (new, true))
+        assert new["bbox"] == pytest.approx(rle.toBbox(ours), abs=1)
+        assert new["area"] == pytest.approx(rle.area(ours), rel=0.05) or form != "coco"
+        ious.append(rle.iou([ours], [theirs], [0]))
+    assert np.mean(ious) > 0.8  # the given polygons have 0.76
+
+
+def test_a_refiner_without_masks_moves_no_box_away_from_its_polygon(
+    plus_run, shapes, tmp_path, capsys
+):
+    assert refine(plus_run, shapes / "val.json", tmp_path / "a.json") == 0
+    new, old = (runs.read(x)["annotations"] for x in (tmp_path / "a.json", shapes / "val.json"))
+    # An upright rectangle's polygon only restates its box, and moves with it.
+    assert [x for x in new if x["category_id"] != 2] == [x for x in old if x["category_id"] != 2]
+    assert "To tighten masks" in capsys.readouterr().out

@@ -40,12 +40,15 @@ class ZoomJitter:
         noise: each box gets a deviation from this range, as a fraction of its sides, and each of
             its edges moves by Gaussian noise of that deviation.
         negative_fraction: this share of the boxes lands anywhere, to teach what is no object.
+        label_noise: how far a label's edge may be off by chance. Errors up to this count by their
+            square, as the mean of such labels is nearer to the truth than their median.
         symmetries: the mirrors and turns that a crop may get.
     """
 
     boxes_per_image: int = 4
     noise: tuple[float, float] = (0.02, 0.19)
     negative_fraction: float = 0.2
+    label_noise: float = 0.0
     symmetries: Symmetries = field(default_factory=Symmetries)
 
     def __post_init__(self) -> None:

@@ -20,7 +20,7 @@ _EDGE_WEIGHT, _SPREAD_WEIGHT, _IOU_WEIGHT, _CLASS_WEIGHT = 10, 3, 3, 0.3
 _MASK_WEIGHT = 2
 
 
-def zoom_losses(network: ZoomNetwork, samples: Samples) -> dict[str, Tensor]:
+def zoom_losses(network: ZoomNetwork, samples: Samples, label_noise: float) -> dict[str, Tensor]:
     """`samples` are on the CPU."""
     weight = 1.0
     if not len(samples.crops):  # a blank crop without weight still reaches every parameter
@@ -31,8 +31,14 @@ def zoom_losses(network: ZoomNetwork, samples: Samples) -> dict[str, Tensor]:
     outputs = network(crops, classes)
     ious = torch.stack([iou(network.given, edges), iou(outputs.edges, edges)], 1)
     is_near = ious[:, 0] > _EDGE_IOU
-    spread = (outputs.heat * (outputs.votes - edges[:, :, None]).abs()).sum(2)
-    errors = (_EDGE_WEIGHT * (outputs.edges - edges).abs() + _SPREAD_WEIGHT * spread).mean(1)
+
+    def distance(places: Tensor, wanted: Tensor) -> Tensor:
+        return F.smooth_l1_loss(
+            places, wanted.expand_as(places), reduction="none", beta=label_noise
+        )
+
+    spread = (outputs.heat * distance(outputs.votes, edges[:, :, None])).sum(2)
+    errors = (_EDGE_WEIGHT * distance(outputs.edges, edges) + _SPREAD_WEIGHT * spread).mean(1)
     background = len(network.class_embedding)
     labels = classes.where(is_near & (ious.amax(1) > _CLASS_IOU), background)
     iou_loss = F.binary_cross_entropy_with_logits(outputs.iou_logits, ious)

@@ -82,7 +82,9 @@ class Zoom(nn.Module):
         if CROPS not in batched_inputs[0]:
             batched_inputs = self.cropper(batched_inputs, counts)
         columns = zip(*(item[CROPS] for item in batched_inputs), strict=True)
-        return zoom_losses(self.network, Samples(*map(torch.cat, columns)))
+        return zoom_losses(
+            self.network, Samples(*map(torch.cat, columns)), self.lessons.label_noise
+        )
 
     def _count(self, batched_inputs: list[dict], classes: list[Tensor]) -> Tensor:
         """Records a batch's objects, and returns the class counts on the CPU."""

@@ -6,7 +6,7 @@ import torch
 from iou_d2 import Refiner
 from iou_d2.data.mapper import as_planes
 from iou_d2.modeling.boxes import widened
-from iou_d2.modeling.zoom.edge_agreement import edge_agreement
+from iou_d2.modeling.zoom.judging import judge
 from tests.support import runs
 from tests.support.annotations import corners
 
@@ -22,12 +22,12 @@ def test_labels_have_more_support_than_loose_boxes_and_a_mirror_changes_nothing(
         boxes = torch.tensor([corners(x["bbox"]) for x in objects], dtype=torch.float32)
         classes = torch.tensor([ids.index(x["category_id"]) for x in objects])
         image = as_planes(cv2.imread(str(shapes / entry["file_name"])), "RGB")
-        support = edge_agreement(zoom, image, boxes, classes)
+        support = judge(zoom, image, boxes, classes).support
         mirrored = torch.tensor([64, 0, 64, 0]) + boxes[:, [2, 1, 0, 3]] * torch.tensor(
             [-1, 1, -1, 1]
         )
-        assert edge_agreement(zoom, image.flip(2), mirrored, classes) == pytest.approx(
+        assert judge(zoom, image.flip(2), mirrored, classes).support == pytest.approx(
             support, abs=1e-3
         )
-        ratios += (support / edge_agreement(zoom, image, widened(boxes, 0.15), classes)).tolist()
+        ratios += (support / judge(zoom, image, widened(boxes, 0.15), classes).support).tolist()
     assert np.median(ratios) > 1.5
