@@ -2,6 +2,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import nullcontext
+from functools import cache
 from pathlib import Path
 
 import cv2
@@ -204,6 +205,21 @@ def plus_run(attach):
 @pytest.fixture(scope="session")
 def zoom_run(attach):
     return attach("zoom", *ZOOM_SETTINGS)
+
+
+@pytest.fixture(scope="session")
+def calibrated(trained, made_once):
+    """Calibrates a copy of a run, whose own validation images are too few for that."""
+    held_out = made_once("held_out", lambda folder: generate(folder, "a", 40, seed=2, side=64))
+
+    def copy_of(run):
+        def command(folder):
+            shutil.copytree(run, folder, dirs_exist_ok=True)
+            return main(["calibrate", str(folder), "--set", f"data.val_json={held_out / 'a.json'}"])
+
+        return trained(f"calibrated_{run.name}", command)
+
+    return cache(copy_of)
 
 
 @pytest.fixture(scope="session")

@@ -36,7 +36,7 @@ def test_the_report_agrees_with_the_evaluation(request, run, tmp_path):
 
 
 def test_zooms_report_plots_its_predicted_iou_and_scores_the_detector_alone(
-    zoom_run, base_run, tmp_path
+    zoom_run, base_run, shapes, tmp_path
 ):
     assert main(["report", str(zoom_run), "--output", str(tmp_path / "r.html")]) == 0
     numbers = runs.read(tmp_path / "r.json")
@@ -45,7 +45,11 @@ def test_zooms_report_plots_its_predicted_iou_and_scores_the_detector_alone(
     )
     predicted = {result["pred_iou"] for result in runs.results(zoom_run)}
     assert len(shown := numbers["confidence"]["series"]["predicted IoU"]) > 10
-    assert set(shown) <= predicted
+    assert all(min(abs(value - other) for other in predicted) < 1e-5 for value in shown)
+    masks = runs.pycocotools_scores(shapes / "val.json", runs.results(zoom_run), "segm")
+    assert numbers["mask_metrics"]["masks"]["AP"] == pytest.approx(100 * masks.stats[0])
+    assert numbers["mask_metrics"]["area_error"] < 20
+    assert any("90% intervals" in sentence for sentence in numbers["verdict"]["sentences"])
     assert "Before and after" in Page(tmp_path / "r.html").text
     assert "recall_by_threshold" not in numbers
 

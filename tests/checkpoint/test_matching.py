@@ -1,4 +1,5 @@
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -7,11 +8,13 @@ import torchvision
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
+from iou_d2.checkpoint.classes import with_classes
 from iou_d2.checkpoint.files import read_weights
 from iou_d2.checkpoint.matching import load_weights
 from iou_d2.config import build, load_config
 from iou_d2.errors import UserError
 from tests.support import runs
+from tests.support.models import tiny_zoom_overrides
 
 
 def edited(run, path, edit):
@@ -53,15 +56,36 @@ def test_evaluation_refuses_weights_that_do_not_fit(
     assert message in capsys.readouterr().err
 
 
-def test_fine_tuning_lists_what_it_resets(train, base_run, tmp_path, capsys):
-    start = edited(base_run, tmp_path / "a.pth", lambda c: c["classes"][0].update(name="oval"))
-    assert train(tmp_path / "out", start, "optimizer.lr=0") == 0
-    assert "box_predictor.cls_score: trained for other classes" in capsys.readouterr().out
-    before, after = runs.weights(base_run), runs.weights(tmp_path / "out")
-    assert torch.equal(before[FC1], after[FC1])
-    assert not torch.equal(
-        *(x["roi_heads.box_predictor.cls_score.weight"] for x in (before, after))
-    )
+def test_fine_tuning_keeps_what_old_classes_learnt_when_one_is_added(
+    train, zoom_run, shapes, tmp_path, capsys
+):
+    content = runs.read(shapes / "train.json")
+    content["categories"].insert(0, {"id": 0, "name": "blob"})
+    content["annotations"][0]["category_id"] = 0
+    data = [f"data.train_json={runs.write(tmp_path / 'a.json', content)}", "data.val_json="]
+    settings = [f"data.image_root={shapes}", f"train.init_checkpoint={zoom_run}", "optimizer.lr=0"]
+    zoom = ["--methods", "zoom", *tiny_zoom_overrides(), "optimizer.params.zoom_lr=0"]
+    assert train(tmp_path / "out", *zoom, *data, *settings) == 0
+    assert re.search(r"3 classes keep .* start afresh:\s+blob", capsys.readouterr().out)
+    before, after = runs.weights(zoom_run), runs.weights(tmp_path / "out")
+    for name, new_rows in [
+        (FC1, 0),
+        ("roi_heads.box_predictor.cls_score.weight", 1),
+        ("zoom.network.class_embedding", 1),
+        ("zoom.network.class_head.1.bias", 1),
+    ]:
+        assert torch.equal(before[name], after[name][new_rows:]), name
+
+
+@pytest.mark.parametrize(("name", "rows"), [("head.cls_score.bias", 1), ("offset_pred.bias", 4)])
+def test_each_anchor_keeps_its_rows_for_each_class(name, rows):
+    def labelled(anchors, classes):
+        values = [100 * anchor + number for anchor in range(anchors) for number in classes]
+        return {name: torch.tensor(values).repeat_interleave(rows)}
+
+    trained, wanted = ([{"id": None, "name": x} for x in names] for names in ("abc", "cdab"))
+    got = with_classes(labelled(5, [1, 2, 3]), trained, labelled(5, [9] * 4), wanted)
+    assert_close(got, labelled(5, [3, 9, 1, 2]))
 
 
 def test_fine_tuning_refuses_a_checkpoint_that_matches_nothing(train, tmp_path, capsys):

@@ -38,7 +38,7 @@ def test_a_saved_config_still_builds_the_model_that_its_checkpoint_fits(path):
         name: str(list(state[name].shape)) for name in state if "bottom_up" not in name
     }
     assert build(cfg, "dataloader.train.mapper").is_train
-    halfway = 5 / 7 if path.stem == "auto_v3" else 0.5
+    halfway = 5 / 7 if path.stem in ("auto_v3", "auto_v4") else 0.5
     assert build(cfg, "lr_multiplier")(0.5) == pytest.approx(halfway)
     assert build(cfg, "optimizer", **{"params.model": model}).defaults["lr"] == 7e-4
 
@@ -67,6 +67,10 @@ def test_a_run_of_version_2_trains_the_weights_that_its_optimiser_has_state_for(
     trunk = build(cfg, "model.backbone.bottom_up", pretrained=False).model
     frozen = {k.split("_")[0] for k, x in trunk.named_parameters() if not x.requires_grad}
     assert frozen == {"stem"}
+
+
+def test_a_zoom_of_version_4_takes_up_no_masks_when_it_resumes():
+    assert load_config(SAVED[0].with_name("auto_v4.yaml")).train.masks is False
 
 
 def test_a_newer_config_is_refused(tmp_path):

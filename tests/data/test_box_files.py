@@ -104,16 +104,11 @@ def test_labelme_files_keep_all_but_the_points(tmp_path):
     assert moved(tmp_path, files) == {"a.json": text([[32.25, 8], [12.25, 22]])}
 
 
-TRIANGLE = [[10, 10, 30, 10, 30, 20]]
-
-
 @pytest.mark.parametrize(
     ("old", "new"),
     [
         ({}, {}),
         ({"area": 200, "segmentation": []}, {"area": 280, "segmentation": []}),
-        ({"area": 100, "segmentation": TRIANGLE}, {"area": 100, "segmentation": TRIANGLE}),
-        ({"area": 200, "segmentation": TRIANGLE}, {"area": 280, "segmentation": TRIANGLE}),
         (
             {"area": 231, "segmentation": [[10, 10, 10, 20, 30, 20, 30, 10, 10, 10]]},
             {"area": 280, "segmentation": [[12.25, 8, 32.25, 8, 32.25, 22, 12.25, 22]]},

@@ -71,10 +71,22 @@ def assert_same(got, wanted):
     assert ("ious" in got) == wanted.has("pred_ious")
     if "ious" in got:
         assert got["ious"] == pytest.approx(wanted.pred_ious.numpy(), abs=2e-3)
-    assert ("masks" in got) == wanted.has("pred_masks")
-    if "masks" in got:
-        assert got["masks"].shape == wanted.pred_masks.shape
-        assert (got["masks"] ^ wanted.pred_masks.numpy()).sum() <= 0.01 * got["masks"].sum()
+    assert_same_masks(got, wanted)
+
+
+def assert_same_masks(got, wanted):
+    masks = got.get("masks")
+    if "mask_windows" in got:
+        masks, start = np.zeros((len(got["boxes"]), *wanted.image_size), bool), 0
+        for mask, (x1, y1, x2, y2) in zip(masks, got["mask_windows"], strict=True):
+            window = mask[y1:y2, x1:x2]
+            window.flat = got["mask_pixels"][start : start + window.size]
+            start += window.size
+        assert start == len(got["mask_pixels"])
+    assert (masks is not None) == wanted.has("pred_masks")
+    if masks is not None:
+        assert masks.shape == wanted.pred_masks.shape
+        assert (masks ^ wanted.pred_masks.numpy()).sum() <= 0.01 * masks.sum()
 
 
 def assert_empty(got):
@@ -120,9 +132,9 @@ SCALES = {
 
 
 @pytest.fixture(scope="module")
-def scaled_run(zoom_run, tmp_path_factory):
+def scaled_run(zoom_run, calibrated, tmp_path_factory):
     """A trained run with zoom that looks at two levels, at a fixed pixel size."""
-    run = shutil.copytree(zoom_run, tmp_path_factory.mktemp("scaled") / "run")
+    run = shutil.copytree(calibrated(zoom_run), tmp_path_factory.mktemp("scaled") / "run")
     cfg = OmegaConf.load(run / "config.yaml")
     cfg.train.scales = {"_target_": "iou_d2.data.Scales", "same_pixel_size": True, **SCALES}
     # This tiny RPN gives all background one score, and runtimes break that tie differently.
@@ -167,6 +179,8 @@ def test_a_trained_run_with_levels_and_zoom(scaled_run, scaled_export, shapes, r
     for image in [*pictures(shapes, 96), np.full((96, 99, 3), 100, np.uint8)]:
         assert_same(got := model(image=rgb(image)), predictor(image)["instances"])
         counts.add(len(got["scores"]))
+    assert "mask_pixels" in got
+    assert predictor.trained.settings.calibration.with_score
     assert 0 in counts
     assert len(counts) > 1
     assert not objections(scaled_export)
@@ -179,10 +193,12 @@ def test_the_manuals_examples(scaled_run, scaled_export, shapes, tmp_path, monke
     Path("model.onnx").write_bytes(scaled_export)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.S)
     names = {}
-    exec("\n".join(examples[:3]), names)
+    exec("\n".join(examples[:4]), names)
     wanted = Predictor(scaled_run, score_thresh=0.3)(cv2.imread("a.jpg"))["instances"]
     assert capsys.readouterr().out.startswith(("ellipse", "rectangle", "triangle"))
     assert names["boxes"] == pytest.approx(wanted.pred_boxes.tensor.numpy(), abs=0.1)
+    areas = [patch.area for patch in wanted.pred_masks.patches]
+    assert [mask.sum() for mask in names["masks"]] == pytest.approx(areas, abs=3)
 
     # A detector that is never wrong shows that the tiles give each object once, and whole.
     objects = [[3, 5, 20, 30], [75, 70, 123, 118], [150, 90, 198, 99], [90, 180, 100, 228]]
@@ -244,3 +260,4 @@ def test_a_refiner_of_deep_images(refiner_run, shapes, tmp_path):
             wanted = refiner(image, *given.values())
             assert got["boxes"] == pytest.approx(wanted.pred_boxes.tensor.numpy(), abs=0.01)
             assert got["given_ious"] == pytest.approx(wanted.given_ious.numpy(), abs=1e-3)
+            assert_same_masks(got, wanted)

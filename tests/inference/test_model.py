@@ -51,6 +51,13 @@ def test_a_predictor_makes_room_for_an_image_denser_than_its_data(tmp_path):
     )
 
 
+def test_a_model_that_is_sure_of_nothing_gets_no_more_room(tmp_path):
+    predictor = Predictor(save_run(tiny_config("retinanet"), tmp_path / "run", SEES_EVERYTHING))
+    predictor.model.head.cls_score.weight.data.zero_()
+    predictor.model.head.cls_score.bias.data.zero_()
+    assert len(predictor(np.zeros((64, 64, 3), np.uint8))["instances"]) in range(90, 101)
+
+
 def test_threads_that_share_a_predictor_get_what_one_gets(tmp_path):
     predictor = Predictor(save_run(tiny_config("retinanet"), tmp_path / "run", SEES_EVERYTHING))
     image = np.zeros((64, 64, 3), np.uint8)

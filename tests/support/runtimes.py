@@ -43,6 +43,7 @@ ANY = NUMBERS | {TensorProto.BOOL}
 TENSORRT = [
     (FLOATS, "BatchNormalization Conv ConvTranspose Gemm InstanceNormalization LayerNormalization"),
     (FLOATS, "MatMul MaxPool NonMaxSuppression QuantizeLinear Resize RoiAlign Softmax Gelu"),
+    (FLOATS, "AveragePool DepthToSpace"),
     (FLOATS, "Ceil Clip CumSum Exp Floor Log NonZero Reciprocal Sigmoid Sqrt LeakyRelu"),
     (NUMBERS, "Abs Add Div Max Min Mod Mul Neg Pow Relu Sign Sub IsNaN Range ConstantOfShape"),
     (NUMBERS, "ArgMax ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum TopK"),

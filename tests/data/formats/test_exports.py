@@ -290,7 +290,9 @@ def test_refine_writes_the_format_that_it_read(refiner_run, sources, tmp_path, e
     export(tmp_path / "data", *sources)
     label_studio_coco(tmp_path / "coco", *sources)
     assert refine(refiner_run, tmp_path / "data", tmp_path / "out") == 0
-    assert refine(refiner_run, tmp_path / "coco/result.json", tmp_path / "out.json") == 0
+    as_it_can_hold = ["--set", "train.masks=False"] if export is labelimg_voc else []
+    coco_files = tmp_path / "coco/result.json", tmp_path / "out.json"
+    assert refine(refiner_run, *coco_files, *as_it_can_hold) == 0
     shutil.copytree(
         tmp_path / "out",
         tmp_path / "data",
@@ -334,4 +336,5 @@ def test_yolo_predictions_are_written_and_refined(base_run, refiner_run, sources
     more = ["--image-root", data, "--annotations", data / "mine.yaml", "--rescore"]
     assert refine(refiner_run, tmp_path / "p/labels", tmp_path / "out", *more) == 0
     assert "after  AP" in capsys.readouterr().out
-    assert np.loadtxt(tmp_path / "out/val_0002.txt", ndmin=2).shape[1] == 6
+    words = (tmp_path / "out/val_0002.txt").read_text().splitlines()[0].split()
+    assert len(words) in range(8, 999, 2)  # a class, a polygon and a score

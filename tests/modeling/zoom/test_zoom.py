@@ -9,6 +9,7 @@ from iou_d2.cli.main import main
 from iou_d2.data import Symmetries
 from iou_d2.errors import UserError
 from iou_d2.modeling import ZoomJitter
+from iou_d2.modeling.zoom.samples import Samples
 from tests.support import runs
 from tests.support.annotations import corners
 from tests.support.models import detections_of, make_batch, tiny_model
@@ -54,17 +55,24 @@ def test_masks_are_made_for_the_zoomed_boxes():
     assert (seen[0][:, None] - seen[1]).abs().amax(2).min() > 0.1
 
 
-def test_a_turned_crop_gets_turned_edges():
+def test_a_turned_crop_gets_turned_edges_and_a_turned_mask():
     crops = torch.zeros(40, 3, 16, 16)
     crops[:, :, 5:9, 4:7] = 200  # in a crop from -0.3 to 1.3
-    jitter = ZoomJitter(symmetries=Symmetries(quarter_turn=[]))
     edges, classes = torch.tensor([[0.1, 0.2, 0.4, 0.6]] * 40), torch.zeros(40).long()
-    crops, edges, _ = jitter.augmented(crops, edges, classes)
-    for crop, got in zip(crops, edges, strict=True):
-        rows, columns = (crop[0] > crop[0].mean() + 20).nonzero().T
+    xs, ys = torch.tensor([1, 4, 6, 9]), torch.tensor([5, 7, 8, 14])
+    places = (torch.stack([xs, ys], 1).repeat(40, 1, 1) + 0.5) / 16
+    pixels = crops[:, :, ys[:, None], xs]
+    jitter = ZoomJitter(symmetries=Symmetries(quarter_turn=[]))
+    turned = jitter.augmented(Samples(crops, edges, classes, places, pixels, pixels[:, :1] > 0))
+    for crop, got, _, places, pixels, mask in zip(*turned, strict=True):
+        inside = crop[0] > crop[0].mean() + 20
+        rows, columns = inside.nonzero().T
         cells = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
         assert_close(got, torch.stack(cells) / 10 - 0.3)
-    assert len(edges.round(decimals=3).unique(dim=0)) == 8
+        xs, ys = (16 * places).long().T
+        assert torch.equal(mask[0], inside[ys[:, None], xs])
+        assert_close(pixels, crop[:, ys[:, None], xs])
+    assert len(turned.edges.round(decimals=3).unique(dim=0)) == 8
 
 
 def test_reliability_counts_objects_and_not_their_resized_repeats():
@@ -95,7 +103,8 @@ def test_odd_boxes_have_defined_results(refiner, image):
             refiner(image, boxes, classes)
 
 
-def test_memory_does_not_follow_the_boxes_or_the_image(refiner):
+def test_memory_does_not_follow_the_boxes_or_the_image(refiner_run):
+    refiner = Refiner(refiner_run, overrides=["train.masks=False"])
     image = np.zeros((3000, 3000, 3), np.uint8)
     with runs.LargestTensor() as largest:
         refiner(image, [[0, 0, 3000, 3000]] + [[10, 10, 40, 40]] * 2000, [0] * 2001)
