@@ -16,7 +16,7 @@ from iou_d2.data.dataset import Dataset
 from iou_d2.engine.builders import read_data
 from iou_d2.files import write_json
 
-from .harness import in_new_process, resident, show
+from .harness import in_new_process, marked, resident, show
 from .trained import WITHOUT_ZOOM, stock_copy, stock_predict, trained_run
 
 COUNTS = (4, 60)
@@ -83,5 +83,5 @@ def run(args: Namespace) -> None:
         [x, few[x][0], 1000 * (many[x][0] - few[x][0]) / further, round(many[x][1])] for x in few
     ]
     seconds, _ = _command("--help")
-    rows.append(["`--help`" + " (misses 1 s)" * (seconds > 1), seconds, None, None])
+    rows.append([marked("`--help`", "1 s", seconds > 1), seconds, None, None])
     show("Commands", ["", f"s for {COUNTS[0]} images", "ms for each further", "peak MiB"], rows)

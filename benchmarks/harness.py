@@ -75,8 +75,14 @@ def time_mmdet(python: str | None, jobs: dict[str, tuple[str, dict]]) -> dict[st
 
 def speed_up(peer_ms: float, our_ms: float, target: float | None = None) -> str:
     ratio = peer_ms / our_ms
-    return f"{ratio:.2f}x" + (f" (misses {target:.2g}x)" if target and ratio < target else "")
+    return marked(f"{ratio:.2f}x", f"{target:.2g}x", ratio < target) if target else f"{ratio:.2f}x"
 
 
-def show(title: str, headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    print(f"\n{title}\n\n{tabulate(rows, headers, tablefmt='github', floatfmt='.2f')}", flush=True)
+def marked(text: str, target: str, is_missed: bool) -> str:
+    return f"{text} (misses {target})" if is_missed else text
+
+
+def show(
+    title: str, headers: Sequence[str], rows: Sequence[Sequence[object]], digits: str = ".2f"
+) -> None:
+    print(f"\n{title}\n\n{tabulate(rows, headers, tablefmt='github', floatfmt=digits)}", flush=True)

@@ -18,7 +18,7 @@ from iou_d2.lazy import without_downloads
 from iou_d2.methods import METHODS
 from iou_d2.planning import apply_plan, classes_choice
 
-from .harness import show, speed_up, time_side_by_side
+from .harness import marked, show, speed_up, time_side_by_side
 from .stock import stock_model
 from .trained import SMALL, WITHOUT_ZOOM, stock_copy, stock_predict, trained_run, validation_images
 
@@ -36,7 +36,7 @@ def _predicting(run: Path) -> None:
     times = [ms / len(images) for ms in time_side_by_side(*calls.values(), rounds=3)]
     rows = [[name, ms, speed_up(times[0], ms)] for name, ms in zip(calls, times, strict=True)]
     added = times[2] / times[1] - 1
-    title = f"Predicting. Zoom adds {added:.0%}" + " (misses 50%)" * (added > 0.5)
+    title = marked(f"Predicting. Zoom adds {added:.0%}", "50%", added > 0.5)
     show(title, ["", "ms an image", "speed-up"], rows)
 
 

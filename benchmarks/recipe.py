@@ -13,7 +13,7 @@ from iou_d2.engine.setup import set_up_training
 from iou_d2.engine.trainer import Trainer
 from iou_d2.engine.training import build_trainer
 
-from .harness import show, speed_up, time_side_by_side
+from .harness import marked, show, speed_up, time_side_by_side
 from .trained import SMALL, default_run, validation_images
 
 # The default may train for this many times as long as the small config.
@@ -43,7 +43,7 @@ def _training(run: Path) -> None:
                 trainer.storage = storage
             small, default = time_side_by_side(*(partial(_steps, x) for x in trainers))
         ratio = default * lengths[1] / (small * lengths[0])
-        whole = f"{ratio:.2f}x" + f" (misses {_BUDGET}x)" * (ratio > _BUDGET)
+        whole = marked(f"{ratio:.2f}x", f"{_BUDGET}x", ratio > _BUDGET)
         rows.append([trainers[0].dtype or "float32", small / _STEPS, default / _STEPS, whole])
     show("A training step", ["precision", "small ms", "default ms", "the whole training"], rows)
 
