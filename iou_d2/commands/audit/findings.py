@@ -18,10 +18,7 @@ class Findings:
     missing: list[Suspect] | None = None
 
     def summary(self, source: str, total: int, flagged: int) -> list[str]:
-        wrong, missing = (
-            sum(suspect.belief >= LIKELY for suspect in suspects or ())
-            for suspects in (self.wrong_classes, self.missing)
-        )
+        wrong = sum(suspect.belief >= LIKELY for suspect in self.wrong_classes)
         sentences = [
             f"{flagged} of {total} boxes in {source} look loose, and {wrong} seem to have the "
             "wrong class."
@@ -29,7 +26,10 @@ class Findings:
         if self.missing is None:
             sentences.append("Missing objects were not looked for, which takes a detector.")
         else:
-            sentences.append(f"{missing} objects seem to have no label.")
+            sentences.append(
+                f"{len(self.missing)} detections have no label. Missing objects are likeliest "
+                "among the first, and most of the others are false alarms."
+            )
         if unjudged := total - len(self.moves):
             sentences.append(
                 f"{unjudged} boxes could not be judged: crowds, rotated or thin boxes, and classes "

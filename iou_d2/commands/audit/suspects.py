@@ -11,7 +11,7 @@ from detectron2.structures import Boxes, Instances, pairwise_ioa, pairwise_iou
 from ...data.box_files import Entry
 from ..refined_boxes import Move, corners, ids_of, sized
 
-# From this belief a suspect is listed, and from the second it is counted as likely.
+# From this belief a suspect is listed, and from the second a wrong class is counted as likely.
 _LISTED, LIKELY = 0.1, 0.5
 # A label speaks for a detection of any class that overlaps it this much, or that lies inside it and
 # is of its class. A loose label still has about this IoU.
