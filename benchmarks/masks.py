@@ -41,7 +41,8 @@ def _sam() -> Callable[[np.ndarray], Callable[[Boxes], list[Patch]]]:
     """Takes an image, and then its boxes."""
     from transformers import Sam2Model, Sam2Processor
 
-    model, processor = Sam2Model.from_pretrained(_SAM).eval(), Sam2Processor.from_pretrained(_SAM)
+    model = Sam2Model.from_pretrained(_SAM, use_kernels=False).eval()  # which need another package
+    processor = Sam2Processor.from_pretrained(_SAM)
 
     def encode(bgr: np.ndarray) -> Callable[[Boxes], list[Patch]]:
         inputs = processor(images=bgr[..., ::-1].copy(), return_tensors="pt")
