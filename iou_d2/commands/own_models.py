@@ -18,6 +18,7 @@ from ..inference.predictor import Predictor
 from ..inference.refiner import ArrayInterface, Refiner
 from ..outputs import Outputs
 
+_OUR_CONFIGS = ("audit.py", "box_refiner.py")
 _KEPT_FIELDS = ("bbox", "category_id", "iscrowd", "segmentation")
 
 
@@ -49,7 +50,8 @@ class OwnModels:
         train_once(load_config(self.config, "", chosen))
         device = [setting for setting in chosen if setting.startswith("train.device")]
         interface = Predictor if "backbone" in cfg.model else Refiner
-        return interface(folder, overrides=device, trust=True)
+        # The folder may have been there before, so only a config of the user's own earns trust.
+        return interface(folder, overrides=device, trust=self.config not in _OUR_CONFIGS)
 
 
 def as_one_set(parts: Sequence[Labels]) -> Dataset:

@@ -1,3 +1,4 @@
+import re
 import shutil
 import signal
 from collections import Counter
@@ -146,6 +147,16 @@ def test_audit_lists_wrong_classes_and_missing_objects(
         x["id"]: model.class_names[labels[x["id"] - 1]["category_id"] - 1] for x in renamed
     }
     assert {"Wrong classes", "Objects without a label"} <= set(Page(output / "audit.html").text)
+
+
+def test_a_model_that_lies_in_the_output_folder_runs_no_code(tmp_path, capsys):
+    data = write(tmp_path / "data", yolo("a.png", "b.png"))
+    command = ["audit", str(data), "--output", str(tmp_path / "out"), *QUICK]
+    assert main(command) == 0
+    for config in tmp_path.glob("out/models/*/config.yaml"):
+        config.write_text(re.sub(r"[\w.]+\.Rescoring", "types.SimpleNamespace", config.read_text()))
+    assert main(command) == 1
+    assert "not part of iou_d2" in capsys.readouterr().err
 
 
 def test_an_interrupted_audit_continues_as_it_advises(tmp_path, monkeypatch, capsys):
