@@ -77,13 +77,16 @@ class Move:
         names = ("looseness", "support", "overlap", "given_iou", "pred_iou")
         figures = {name: getattr(self, name) for name in names}
         rounded = {name: round(value, 4) for name, value in figures.items() if value is not None}
-        place = {"rank": rank, "file_name": str(self.image), "class": self.entry.name}
-        return place | ids_of(self.entry) | rounded
+        return {"rank": rank} | place_of(self.image, self.entry) | rounded
 
 
-def ids_of(entry: Entry) -> dict:
+def place_of(image: Path, entry: Entry | None) -> dict:
+    """The fields by which a row of a list names its box."""
+    if entry is None:
+        return {"file_name": str(image)}
     keys = ("id", "image_id", "category_id")
-    return {key: entry.fields[key] for key in keys if key in entry.fields}
+    ids = {key: entry.fields[key] for key in keys if key in entry.fields}
+    return {"file_name": str(image), "class": entry.name} | ids
 
 
 def loosest_first(moves: Sequence[Move], flag_above: float = FLAG_ABOVE) -> list[Move]:

@@ -27,7 +27,7 @@ from ..inference.refiner import ArrayInterface
 from ..modeling.boxes import clip, iou, sides
 from ..outputs import Outputs
 from .own_models import OwnModels, as_one_set
-from .refined_boxes import Move, cards_of, corners, ids_of, movable_in, moves_of, read_all, sized
+from .refined_boxes import Move, cards_of, corners, movable_in, moves_of, place_of, read_all, sized
 
 logger = logging.getLogger(__name__)
 
@@ -188,9 +188,8 @@ def _relabelled(dataset: Dataset, moves: list[Move]) -> Dataset:
 
 
 def _row(move: Move) -> dict:
-    place = {"file_name": str(move.image), "class": move.entry.name} | ids_of(move.entry)
     boxes = {"given_bbox": move.entry.box, "bbox": move.entry.fields["bbox"]}
-    return place | boxes | {"overlap": round(move.overlap, 4)}
+    return place_of(move.image, move.entry) | boxes | {"overlap": round(move.overlap, 4)}
 
 
 def _page(summary: str, moves: list[Move], shown: int, models: OwnModels) -> bytes:

@@ -9,7 +9,7 @@ import torch
 from detectron2.structures import Boxes, Instances, pairwise_ioa, pairwise_iou
 
 from ...data.box_files import Entry
-from ..refined_boxes import Move, corners, ids_of, sized
+from ..refined_boxes import Move, corners, place_of, sized
 
 # From this belief a suspect is listed, and from the second a wrong class is counted as likely.
 _LISTED, LIKELY = 0.1, 0.5
@@ -32,16 +32,9 @@ class Suspect(NamedTuple):
     entry: Entry | None = None
 
     def row(self, rank: int) -> dict:
-        labelled = {"class": self.entry.name} | ids_of(self.entry) if self.entry else {}
-        return (
-            {"rank": rank, "file_name": str(self.image)}
-            | labelled
-            | {
-                "bbox": sized(self.box),
-                "proposed_class": self.proposed,
-                "belief": round(self.belief, 4),
-            }
-        )
+        proposal = {"proposed_class": self.proposed, "belief": round(self.belief, 4)}
+        place = place_of(self.image, self.entry) | {"bbox": sized(self.box)}
+        return {"rank": rank} | place | proposal
 
 
 def missing_objects(
